@@ -1,0 +1,1 @@
+"""The Lightning callbacks: hooks over the plain PyTorch modules."""

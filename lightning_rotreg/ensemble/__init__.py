@@ -1,0 +1,1 @@
+"""Run a model at many orientations and merge its outputs, in plain PyTorch."""

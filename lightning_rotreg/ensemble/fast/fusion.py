@@ -1,0 +1,148 @@
+"""Run a conv, and the BatchNorm, sum and activation after it, as one oneDNN call on prepacked weights."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_rotreg.ensemble.fast.cache import Entry, WeightCache, fetch
+from lightning_rotreg.ensemble.fast.ops import base_name
+from lightning_rotreg.ensemble.fast.recording import Node, Turned
+from lightning_rotreg.rotation import Orientation
+
+_PLAIN = {"relu": "relu", "silu": "swish", "hardswish": "hardswish", "sigmoid": "sigmoid", "tanh": "tanh"}
+_Activation = tuple[str, list[float], str]
+_NONE: _Activation = ("none", [], "")
+
+
+def available() -> bool:
+    # These are the private ops behind torch.compile's CPU backend. Without them, convs replay as recorded.
+    names = ("_convolution_pointwise", "_reorder_convolution_weight")
+    return torch.backends.mkldnn.enabled and all(hasattr(torch.ops.mkldnn, name) for name in names)
+
+
+@dataclass(eq=False)
+class FusedConv:
+    """Called as ``(orientation index, input[, summand])``."""
+
+    conv: Node
+    orientations: Sequence[Orientation]
+    norm: Node | None = None
+    activation: _Activation = _NONE
+    entry: Entry | None = None
+    geometry: tuple[Any, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        conv = self.conv
+        sizes = (conv.arg(4, "padding", 0), conv.arg(3, "stride", 1), conv.arg(5, "dilation", 1))
+        self.geometry = (*(_pair(size) for size in sizes), conv.arg(6, "groups", 1))
+        self.weight = conv.arg(1, "weight")
+        self.turned = isinstance(self.weight, Turned)
+
+    def sources(self) -> list[Any]:
+        """All that the packed weights depend on: weight, bias, then BatchNorm's mean, variance, scale, shift, eps."""
+        norm = self.norm
+        statistics = [] if norm is None else [*norm.args[1:3], *(norm.kwargs[k] for k in ("weight", "bias", "eps"))]
+        return [self.weight.weight if self.turned else self.weight, self.conv.arg(2, "bias"), *statistics]
+
+    def attach(self, cache: WeightCache, position: int) -> None:
+        layer = self.weight.layer if self.turned else None
+        key = (position, layer, self.norm is None, str(self.geometry))
+        self.entry = cache.entry(key, self.sources(), len(self.orientations) - 1 if self.turned else 1)
+
+    def __call__(self, index: int, image: Tensor, summand: Tensor | None = None) -> Tensor:
+        weight, bias = fetch(self.entry, index if self.turned else 0, lambda: self._pack(index, image))
+        image = image.contiguous(memory_format=torch.channels_last)
+        op = torch.ops.mkldnn._convolution_pointwise
+        if summand is None:
+            return op.default(image, weight, bias, *self.geometry, *self.activation)  # type: ignore[no-any-return]
+        after = None if self.activation is _NONE else "relu"
+        summand = summand.contiguous(memory_format=torch.channels_last)
+        return op.binary(image, summand, weight, bias, *self.geometry, "add", None, after, [], None)  # type: ignore[no-any-return]
+
+    def _pack(self, index: int, image: Tensor) -> tuple[Tensor, Tensor | None]:
+        weight, bias, *statistics = self.sources()
+        if self.turned:
+            layer = self.weight.layer
+            weight = self.orientations[index].apply(weight, layer.plane, layer.groups)
+        if statistics:
+            mean, variance, scale, shift, eps = statistics
+            factor = (variance + eps).rsqrt() * (1 if scale is None else scale)
+            weight = weight * factor[:, None, None, None]
+            bias = ((0 if bias is None else bias) - mean) * factor + (0 if shift is None else shift)
+        # The best layout depends on the input's shape.
+        packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *self.geometry, list(image.shape))
+        return packed, None if bias is None else bias.clone()
+
+
+def fuse(nodes: list[Node], results: set[Node], orientations: Sequence[Orientation]) -> list[Node]:
+    """Rewrite the last node of each chain into a `FusedConv`, and leave the chain's other nodes out."""
+    readers: dict[Node, list[Node]] = defaultdict(list)
+    for node in nodes:
+        for source in node.inputs:
+            readers[source].append(node)
+    absorbed: set[Node] = set()
+
+    def sole_reader(node: Node) -> Node | None:
+        # Anything else that reads a conv's output must see it as it was.
+        alone = len(readers[node]) == 1 and node not in results
+        return (
+            readers[node][0]
+            if alone and readers[node][0] not in absorbed and readers[node][0].name != "fused"
+            else None
+        )
+
+    for conv in nodes:
+        if not _is_fusable(conv):
+            continue
+        # Copies, because the chain's last node is rewritten below.
+        fused, chain, arguments = FusedConv(replace(conv), orientations), [conv], [conv.args[0]]
+        if (norm := sole_reader(conv)) and norm.name == "batch_norm" and norm.inputs == [conv] and len(norm.args) == 3:
+            fused.norm = replace(norm)
+            chain.append(norm)
+        if (total := sole_reader(chain[-1])) and _is_sum(total):
+            arguments += [source for source in total.inputs if source is not chain[-1]]
+            chain.append(total)
+        if (last := sole_reader(chain[-1])) and (activation := _activation(last)):
+            if len(arguments) == 1 or activation[0] == "relu":
+                fused.activation = activation
+                chain.append(last)
+        absorbed.update(chain[:-1])
+        end = chain[-1]
+        end.function, end.name, end.args, end.kwargs, end.in_place = fused, "fused", tuple(arguments), {}, False
+        end.inputs = [argument for argument in arguments if isinstance(argument, Node)]
+    return [node for node in nodes if node not in absorbed]
+
+
+def _is_fusable(conv: Node) -> bool:
+    if conv.name != "conv2d" or len(conv.shape) != 4 or not conv.args or isinstance(conv.arg(4, "padding"), str):
+        return False
+    weight = conv.arg(1, "weight")
+    weight = weight.weight if isinstance(weight, Turned) else weight
+    fixed = isinstance(weight, Tensor) and not isinstance(conv.arg(2, "bias"), Node)
+    return fixed and weight.dtype == torch.float32 and weight.is_cpu
+
+
+def _is_sum(node: Node) -> bool:
+    shapes = [source.shape for source in node.inputs]
+    return base_name(node.name) == "add" and not node.kwargs and shapes == [node.shape] * 2
+
+
+def _activation(node: Node) -> _Activation | None:
+    name = base_name(node.name)
+    if name in _PLAIN:
+        return _PLAIN[name], [], ""
+    if name == "relu6":
+        return "hardtanh", [0.0, 6.0], ""
+    if name == "hardtanh":
+        return name, [node.arg(1, "min_val", -1.0), node.arg(2, "max_val", 1.0)], ""
+    if name == "leaky_relu":
+        return name, [node.arg(1, "negative_slope", 0.01)], ""
+    return (name, [], node.kwargs.get("approximate", "none")) if name == "gelu" else None
+
+
+def _pair(size: int | Sequence[int]) -> list[int]:
+    return [size, size] if isinstance(size, int) else [size[0], size[-1]]
