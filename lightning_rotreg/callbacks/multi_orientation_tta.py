@@ -143,7 +143,8 @@ class MultiOrientationTTA(Callback):
 
     def _end(self, *args: Any, **kwargs: Any) -> None:
         self._batch.close()
-        # This releases the cached weights.
+        if self._interceptor is not None:
+            self._interceptor.ensemble.release()
         self._interceptor = None
 
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _start_batch

@@ -57,6 +57,10 @@ class Ensemble:
         self.fast = FastPasses(model, self.convs, self.orientations) if options.fast else None
         self._audit_due = True
 
+    def release(self) -> None:
+        """Free the cached weights now, and not whenever the garbage collector next looks for cycles."""
+        self.fast = None
+
     def run(self, predict: Callable[..., Any], args: Any, kwargs: Any, count_votes: bool = False) -> Merger:
         merger = Merger(self.options.reduction, self.options.uncertainty, self.options.keep_views, count_votes)
         tracing = torch.compiler.is_compiling()

@@ -30,6 +30,7 @@ class Interceptor:
     """Inside `step`, the outermost call into a module with rotated convs, or into ``target``, goes to ``runner``."""
 
     def __init__(self, model: nn.Module, ensemble: Ensemble, target: str | None, runner: Runner) -> None:
+        self.ensemble = ensemble
         self.runner = runner
         self.target = target
         self.merged: _Watch | None = None

@@ -17,7 +17,7 @@ from lightning_rotreg.ensemble.reductions import Reduction
 from lightning_rotreg.ensemble.uncertainty import Reading
 from lightning_rotreg.layers import warn_unsupported
 from lightning_rotreg.matrices import Method
-from lightning_rotreg.record import load_record, stated, trained_with
+from lightning_rotreg.record import Settings, load_record, stated, trained_with
 
 # Two calls at once would turn each other's filters.
 _locks: "WeakKeyDictionary[nn.Module, threading.RLock]" = WeakKeyDictionary()
@@ -60,8 +60,7 @@ class OrientationEnsemble(nn.Module):
         self.model = model
         self.training = getattr(model, "training", True)
         options = Options(num_orientations, reduction, uncertainty, keep_views, fast, given)
-        self._ensemble = Ensemble(model, options, trained_with.get(model), "OrientationEnsemble")
-        warn_unsupported(self._ensemble.layers)
+        self._build(options, trained_with.get(model))
 
     @classmethod
     def from_checkpoint(
@@ -75,7 +74,14 @@ class OrientationEnsemble(nn.Module):
         if torch.compiler.is_compiling():
             return self._ensemble.run(self.model, args, kwargs).result()
         with _locks.setdefault(self.model, threading.RLock()):
+            if self._parts != list(self.model.modules()):  # A layer was swapped in.
+                self._build(self._ensemble.options, self._ensemble.settings)
             return self._ensemble.run(self.model, args, kwargs).result()
+
+    def _build(self, options: Options, trained: Settings | None) -> None:
+        self._ensemble = Ensemble(self.model, options, trained, "OrientationEnsemble")
+        self._parts = list(self.model.modules())
+        warn_unsupported(self._ensemble.layers)
 
     def __getstate__(self) -> dict[str, Any]:
         # The caches are large, and hold tensors that cannot be pickled.
@@ -83,4 +89,4 @@ class OrientationEnsemble(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._ensemble = Ensemble(self.model, *state["_ensemble"], owner="OrientationEnsemble")
+        self._build(*state["_ensemble"])

@@ -1,6 +1,6 @@
 """Small reference nets, among them those of the orthogonalization paper."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
@@ -100,16 +100,21 @@ class _AsColour(nn.Module):
         return x.expand(-1, 3, -1, -1)
 
 
-def build_net(name: str, channels: int, classes: int, size: int) -> nn.Module:
+def build_net(name: str, image_shape: Sequence[int], classes: int) -> nn.Module:
     """A built-in net or a torchvision classifier, with random weights."""
+    channels, height, width = image_shape
+    if name.startswith("lenet") and height != width:
+        raise ValueError(f"net={name!r} needs square images, got {height}x{width}. Set --data.image_size.")
     if name in _BUILT_IN:
-        return _BUILT_IN[name](channels, classes, size)
+        return _BUILT_IN[name](channels, classes, height)
     known = torchvision.models.list_models(torchvision.models)
     if name not in known:
         raise ValueError(
             f"net={name!r} is neither built in ({', '.join(_BUILT_IN)}) nor a torchvision classifier. "
             f"Nearest names: {near_names(name, [*_BUILT_IN, *known])}."
         )
+    if channels not in (1, 3):
+        raise ValueError(f"net={name!r} takes grey or RGB images, got {channels} channels. Use net='small'.")
     single_output = {"aux_logits": False, "init_weights": True} if name in ("googlenet", "inception_v3") else {}
     net: nn.Module = torchvision.models.get_model(name, num_classes=classes, **single_output)
     return nn.Sequential(_AsColour(), net) if channels == 1 else net

@@ -60,8 +60,10 @@ def edits_in_place(name: str, args: Any, kwargs: Any) -> bool:
 def is_stateful(name: str, args: Any, kwargs: Any) -> bool:
     """Whether running it again would give another result, or change the model."""
     # torch.nn.functional hands these flags on by keyword; anything else counts as stateful.
-    if "dropout" in name or name == "batch_norm":
+    if "dropout" in name:
         return bool(kwargs.get("training", True)) and kwargs.get("p") != 0
+    if name == "batch_norm":  # Weight standardization calls it in training mode, without running statistics.
+        return bool(kwargs.get("training", True)) and not (len(args) == 3 and args[1] is None)
     if name == "instance_norm":
         return bool(kwargs.get("use_input_stats", True)) and kwargs.get("running_mean") is not None
     if name == "scaled_dot_product_attention":
@@ -77,6 +79,8 @@ def is_replayable(function: Any, name: str, args: Any, kwargs: Any) -> bool:
     if name == "__getitem__":
         # A mask would make the shape depend on the orientation.
         return not any(isinstance(index, Tensor | list) for index in (args[1] if type(args[1]) is tuple else args[1:]))
+    if name == "batch_norm":
+        return not kwargs.get("training", True)
     if name == "view":
         return not any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values()))
     return kwargs.get("out") is None

@@ -43,21 +43,9 @@ class FastPasses:
             yield from map(one_pass, range(count))
             return
         self.cache.start_call()
-        program = None
-        if self.obstacle is None and count > 2 and self._may_replay():
-            self._recorder = recorder = Recorder(self.model, inputs)
-            try:
-                with recorder:
-                    output = self._real_pass(one_pass, 0)
-            finally:
-                self._recorder = None
-            if recording := recorder.finish(output):
-                program = Program(recording, self.orientations, self.cache, self._turned)
-            self._give_up(recorder.obstacle)
-            yield output
-        else:
-            yield self._real_pass(one_pass, 0)
-
+        replay = self.obstacle is None and count > 2 and self._may_replay()
+        output, program = self.record(one_pass, inputs) if replay else (self._real_pass(one_pass, 0), None)
+        yield output
         for index in range(1, count):
             if program is not None and program.signature in self._verified:
                 self.replays += 1
@@ -68,6 +56,18 @@ class FastPasses:
                 program = None
             yield output
         self.cache.drop_unused()
+
+    def record(self, one_pass: Callable[[int], Any], inputs: Any) -> tuple[Any, Program | None]:
+        """The first orientation's real output, and a program for the others unless there is an obstacle."""
+        self._recorder = recorder = Recorder(self.model, inputs)
+        try:
+            with recorder:
+                output = self._real_pass(one_pass, 0)
+        finally:
+            self._recorder = None
+        recording = recorder.finish(output)
+        self._give_up(recorder.obstacle)
+        return output, None if recording is None else Program(recording, self.orientations, self.cache, self._turned)
 
     def _may_replay(self) -> bool:
         weights = (weight for layer in self.convs.layers if not layer.skipped for weight in layer.module.parameters())

@@ -1,0 +1,1 @@
+"""The accuracy experiments. Run `python -m benchmarks.evidence --help`."""

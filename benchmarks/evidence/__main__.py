@@ -1,0 +1,3 @@
+from benchmarks.evidence.runner import main
+
+main()
