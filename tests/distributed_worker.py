@@ -34,6 +34,9 @@ class OwnWrapping(DDPStrategy):
     def setup(self, trainer):
         Strategy.setup(self, trainer)
 
+    def _setup_model(self, model):
+        return model
+
 
 def sharded(mode):
     from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
