@@ -1,6 +1,7 @@
 """Rotate convolution filters: tensors in, tensors out."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +12,7 @@ from lightning_rotreg.checks import LAST_TWO, Plane
 from lightning_rotreg.matrices import MAX_KERNEL_SIZE, METHODS, Method, rotation_matrix
 
 # From this many weights on, the CPU's conv kernels beat its matrix product at such a thin matrix.
-_LARGE = 100_000
+_LARGE = 30_000
 
 
 def rotate_filters(
@@ -78,24 +79,21 @@ class Orientation:
             quarters = 0 if size == 1 else int(self.angle // 90 % 4)
             return torch.rot90(weight.flip(plane[1]) if self.flip else weight, quarters, plane)
 
-        dtype, device = torch.promote_types(weight.dtype, torch.float32), weight.device
-        matrix = self.prepare(size).to(device, dtype) if compiling else self._matrix(size, dtype, device)
-        autocast = device.type != "meta" and torch.is_autocast_enabled(device.type)
-        with torch.autocast(device.type, enabled=False) if autocast else nullcontext():
-            wide = weight.to(dtype)
-            if plane == LAST_TWO:
-                turned = _mix_taps(wide, matrix)
-            else:
-                turned = _mix_taps(wide.movedim(plane, LAST_TWO), matrix).movedim(LAST_TWO, plane)
-            if self.method == "bilinear":
-                turned = _restore_moments(turned, wide, groups, transposed)
-        return turned.to(weight.dtype)
+        # Each op costs microseconds, which show in a small net's step: so none that does nothing.
+        wide = weight if weight.element_size() >= 4 else weight.float()
+        moved = wide if plane == LAST_TWO else wide.movedim(plane, LAST_TWO)
+        matrix = self.prepare(size).to(wide) if compiling else self._matrix(size, wide.dtype, wide.device)
+        with _full_precision(wide.device):
+            bilinear = self.method == "bilinear"
+            turned = _bilinear(moved, matrix, groups, transposed) if bilinear else _mix_taps(moved, matrix)
+        turned = turned if plane == LAST_TWO else turned.movedim(LAST_TWO, plane)
+        return turned if wide is weight else turned.to(weight.dtype)
 
     def _matrix(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         key = (size, dtype, device)
         if key not in self._cast:
             with torch.inference_mode(False):
-                self._cast[key] = self.prepare(size).to(dtype).to(device, non_blocking=True)
+                self._cast[key] = self.prepare(size).to(device, dtype, non_blocking=True)
         return self._cast[key]
 
 
@@ -110,21 +108,54 @@ def _mix_taps(weight: Tensor, matrix: Tensor) -> Tensor:
         # The same product as a 1x1 conv, with each kernel as one pixel of a channels_last image.
         image = weight.reshape(1, len(weight), -1, taps).permute(0, 3, 1, 2)
         return F.conv2d(image, matrix[:, :, None, None]).permute(0, 2, 3, 1).reshape(weight.shape)
-    return F.linear(weight.reshape(-1, taps), matrix).view(weight.shape)
+    return F.linear(weight.reshape(-1, taps), matrix).view_as(weight)
 
 
-def _restore_moments(turned: Tensor, weight: Tensor, groups: int, transposed: bool) -> Tensor:
-    """Shift and scale each filter of ``turned`` to the mean and standard deviation it has in ``weight``."""
-    if transposed:
-        turned, weight = (tensor.unflatten(0, (groups, -1)) for tensor in (turned, weight))
+class _Bilinear(torch.autograd.Function):
+    """Interpolate, then give each filter its former mean and standard deviation.
+
+    Autograd would do, but it takes three times as many passes over the weights.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, matrix: Tensor, dims: list[int]) -> Tensor:
+        mean, *parts = _Bilinear._parts(weight, matrix, dims)
+        ctx.save_for_backward(weight, matrix, *parts)
+        ctx.dims = dims
+        return (parts[1] * parts[2]).add_(mean)
+
+    @staticmethod
+    def _parts(weight: Tensor, matrix: Tensor, dims: list[int]) -> tuple[Tensor, ...]:
+        """Each filter's mean; the filter and its interpolation, centred; the scale; one over their norms' product."""
+        mean = weight.mean(dims, keepdim=True)
+        centred = weight - mean
+        turned = _mix_taps(centred, matrix)
+        turned.sub_(turned.mean(dims, keepdim=True))
+        wanted, found = (torch.linalg.vector_norm(tensor, dim=dims, keepdim=True) for tensor in (centred, turned))
+        # A filter that is flat, or that interpolation cancels, has only rounding noise to scale.
+        flat = found <= 16 * torch.finfo(weight.dtype).eps * wanted
+        wanted, found = wanted.masked_fill(flat, 1), found.masked_fill(flat, 1)
+        return mean, centred, turned, wanted / found, ~flat / (wanted * found)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        weight, matrix, centred, turned, scale, inverse = ctx.saved_tensors
+        if torch.is_grad_enabled():  # A second derivative needs to know where the parts came from.
+            _, centred, turned, scale, inverse = _Bilinear._parts(weight, matrix, ctx.dims)
+        mean = gradient.mean(ctx.dims, keepdim=True)
+        along = (gradient * turned).sum(ctx.dims, keepdim=True) * inverse
+        inner = (gradient - mean).addcmul_(turned, along * scale, value=-1).mul_(scale)
+        with _full_precision(weight.device):
+            return _mix_taps(inner, matrix.T).addcmul_(centred, along).add_(mean), None, None
+
+
+def _bilinear(weight: Tensor, matrix: Tensor, groups: int, transposed: bool) -> Tensor:
+    filters = weight.unflatten(0, (groups, -1)) if transposed else weight
     kept = (0, 2) if transposed else (0,) if weight.ndim > 2 else ()
-    dims = [dim for dim in range(weight.ndim) if dim not in kept]
-    mean = weight.mean(dims, keepdim=True)
-    centred = turned - turned.mean(dims, keepdim=True)
-    wanted = torch.linalg.vector_norm(weight - mean, dim=dims, keepdim=True)
-    found = torch.linalg.vector_norm(centred, dim=dims, keepdim=True)
-    # A flat filter has only rounding noise to scale.
-    count = weight.numel() // max(mean.numel(), 1)
-    flat = found <= 16 * torch.finfo(weight.dtype).eps * (wanted + mean.abs() * count**0.5)
-    restored = torch.addcmul(mean, centred, wanted.masked_fill(flat, 1) / found.masked_fill(flat, 1))
-    return restored.flatten(0, 1) if transposed else restored
+    turned: Tensor = _Bilinear.apply(filters, matrix, [dim for dim in range(filters.ndim) if dim not in kept])
+    return turned.flatten(0, 1) if transposed else turned
+
+
+def _full_precision(device: torch.device) -> AbstractContextManager[Any]:
+    autocast = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if autocast else nullcontext()

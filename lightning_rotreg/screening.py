@@ -31,20 +31,21 @@ def contenders(layer: Tensor) -> Tensor | None:
     usable = (norms > 1e-12) & (norms < 1e12)
     if not (usable | (norms == 0)).all():
         return None
+    # In order of norm, the longer projection of each pair is that of the later filter on the earlier.
+    norms, order = norms.sort()
     inverse = norms.reciprocal().nan_to_num_(posinf=0)
+    rough = layer[0].bfloat16().index_select(0, order)
+    lengths = norms.new_empty(count, count)
+    with torch.autocast("cpu", enabled=False):
+        for start in range(0, count, _BLOCK):
+            block = slice(start, start + _BLOCK)
+            lengths[start:, block] = rough[start:] @ rough[block].T
+        longest = lengths.tril_(-1).abs_().mul_(inverse).amax(1)
 
-    rough = layer[0].bfloat16()
-    gram = torch.zeros(count, count)
-    for start in range(0, count, _BLOCK):
-        gram[start : start + _BLOCK, start:] = rough[start : start + _BLOCK] @ rough[start:].T
-    gram.abs_().fill_diagonal_(0)
-
-    # Only one triangle is filled, so each entry is read both ways: row on column, and column on row.
-    as_a = torch.maximum((gram * inverse).amax(1), gram.mul(inverse[:, None]).amax(0))
-    slack = _INPUT_ERROR * norms
-    assured = (as_a * (1 - _OUTPUT_ERROR) - slack).max()
-    (movers,) = (as_a * (1 + _OUTPUT_ERROR) + slack >= assured).nonzero(as_tuple=True)
-    projections = torch.maximum(gram[movers], gram[:, movers].T) * inverse
-    rows = (projections * (1 + _OUTPUT_ERROR) + slack[movers, None] >= assured).any(0)
-    rows[movers] = True
-    return rows.nonzero()[:, 0]
+        # The apparent leader's exact length is one that the real leader must reach.
+        a = int(longest.argmax())
+        b = int(lengths[a].argmax())
+        assured = 0.0 if a == b else float(layer[0, order[a]] @ layer[0, order[b]] * inverse[b])
+    floors = (abs(assured) - _INPUT_ERROR * norms) / (1 + _OUTPUT_ERROR)
+    movers = longest >= floors
+    return order[movers | (lengths[movers] >= floors[movers, None]).any(0)].sort().values

@@ -12,7 +12,7 @@ from timm.layers import BatchNormAct2d
 from torch import nn
 
 from lightning_rotreg import MultiOrientationTTA, OrientationEnsemble
-from lightning_rotreg.ensemble.fast import cache, fusion, replay
+from lightning_rotreg.ensemble.fast import cache, fusion, planning
 
 
 class Awkward(nn.Module):
@@ -149,10 +149,12 @@ NOT_REPLAYED = {
 }
 
 
-@pytest.fixture(params=["whole", "chunked", "no oneDNN"])
+@pytest.fixture(params=["stacked", "whole", "chunked", "no oneDNN"])
 def _variant(request, monkeypatch):
-    if request.param == "chunked":
-        monkeypatch.setattr(replay, "CHUNK", 500)
+    if request.param == "whole":
+        monkeypatch.setattr(planning, "STACK", 0)
+    elif request.param == "chunked":
+        monkeypatch.setattr(planning, "CHUNK", 600)
     elif request.param == "no oneDNN":
         monkeypatch.setattr(fusion, "available", lambda: False)
 
@@ -176,6 +178,18 @@ def test_awkward_models(name, monkeypatch):
 
 
 IMAGES = torch.randn(4, 2, 8, 8)
+
+
+def test_tiny_feature_maps_with_many_channels():
+    from torchvision.models.resnet import BasicBlock
+
+    stem = nn.Sequential(nn.Conv2d(2, 128, 3, padding=1), nn.Conv2d(128, 128, 3, stride=2, padding=(1, 2), dilation=1))
+    model = randomize_norms(nn.Sequential(stem, BasicBlock(128, 128), nn.Conv2d(128, 4, 1), nn.Flatten())).eval()
+    ensemble = OrientationEnsemble(model, angles=QUARTERS)
+    for images in (torch.randn(9, 2, 6, 4), torch.randn(1, 2, 11, 12)):
+        with torch.no_grad():
+            torch.testing.assert_close(ensemble(images), quarter_mean(model, lambda twin, x=images: twin(x)))
+    assert ensemble._ensemble.fast.obstacle is None
 
 
 def test_a_replay_that_is_wrong_or_fails_is_dropped(monkeypatch):

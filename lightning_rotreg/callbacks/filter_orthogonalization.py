@@ -12,7 +12,7 @@ from typing_extensions import override
 from lightning_rotreg import checks
 from lightning_rotreg.callbacks.base import Callback
 from lightning_rotreg.checks import Patterns
-from lightning_rotreg.orthogonalization import as_filters, orthogonalize_layers
+from lightning_rotreg.orthogonalization import Orthogonalizer, as_filters
 from lightning_rotreg.selection import listing
 from lightning_rotreg.stored_weights import StoredWeight, find_stored_weights
 
@@ -49,6 +49,7 @@ class FilterOrthogonalizationCallback(Callback):
         self._announced: object = None
         self._armed: list[Optimizer] = []
         self._hooked = False
+        self._plans: dict[int, tuple[object, Orthogonalizer]] = {}
         self._expected: Optimizer | None = None
         self._projections: dict[str, float] = {}
 
@@ -105,7 +106,7 @@ class FilterOrthogonalizationCallback(Callback):
     @override
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._batch.close()
-        self._layers = []
+        self._layers, self._plans = [], {}
 
     def _arm(self, optimizer: Optimizer) -> None:
         if not self._hooked:
@@ -128,17 +129,26 @@ class FilterOrthogonalizationCallback(Callback):
         # A fused optimizer is called even when the gradient scaler has it skip the update.
         if getattr(optimizer, "found_inf", False):
             return
-        rates = {id(weight): group.get("lr") for group in optimizer.param_groups for weight in group["params"]}
+        rates: dict[int, Any] = {
+            id(weight): group.get("lr") for group in optimizer.param_groups for weight in group["params"]
+        }
         layers = [
             layer
             for layer in self._layers
             if id(layer.parameter) in rates and layer.parameter.requires_grad and layer.parameter.grad is not None
         ]
-        name = f"The learning rate that FilterOrthogonalizationCallback reads from {type(optimizer).__name__}"
-        steps = [checks.finite(name, rates[id(layer.parameter)]) * self.w_ort for layer in layers]
+        if None in rates.values():
+            raise ValueError(
+                f"FilterOrthogonalizationCallback needs a learning rate. Give {type(optimizer).__name__} one."
+            )
+        steps = [float(rates[id(layer.parameter)]) * self.w_ort for layer in layers]
         weights = [layer.read() for layer in layers]
-        filters = [as_filters(w, layer.groups, layer.transposed) for layer, w in zip(layers, weights, strict=True)]
-        for layer, weight, length in zip(layers, weights, orthogonalize_layers(filters, steps), strict=True):
+        # Its views hold for as long as the weights stay where they are.
+        places = [(weight.data_ptr(), weight.shape) for weight in weights]
+        if self._plans.get(id(optimizer), (None,))[0] != places:
+            filters = [as_filters(w, layer.groups, layer.transposed) for layer, w in zip(layers, weights, strict=True)]
+            self._plans[id(optimizer)] = places, Orthogonalizer(filters)
+        for layer, weight, length in zip(layers, weights, self._plans[id(optimizer)][1].step(steps), strict=True):
             layer.write(weight)
             if self.log_projections:
                 self._projections[f"longest_projection/{layer.name}"] = length

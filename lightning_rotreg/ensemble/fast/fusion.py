@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -26,56 +26,90 @@ def available() -> bool:
 
 @dataclass(eq=False)
 class FusedConv:
-    """Called as ``(orientation index, input[, summand])``."""
+    """Called as ``(orientation index, input[, summand])``.
+
+    A ``stacked`` one runs all orientations but the first at once, side by side on the channel dimension.
+    """
 
     conv: Node
     orientations: Sequence[Orientation]
     norm: Node | None = None
     activation: _Activation = _NONE
+    stacked: bool = False
     entry: Entry | None = None
-    geometry: tuple[Any, ...] = field(init=False)
 
     def __post_init__(self) -> None:
         conv = self.conv
         sizes = (conv.arg(4, "padding", 0), conv.arg(3, "stride", 1), conv.arg(5, "dilation", 1))
-        self.geometry = (*(_pair(size) for size in sizes), conv.arg(6, "groups", 1))
-        self.weight = conv.arg(1, "weight")
-        self.turned = isinstance(self.weight, Turned)
+        self.sizes = [_pair(size) for size in sizes]
+        self.groups: int = conv.arg(6, "groups", 1)
+        weight = conv.arg(1, "weight")
+        self.layer = weight.layer if isinstance(weight, Turned) else None
+        self.weight: Tensor = weight.weight if isinstance(weight, Turned) else weight
+        self.reads_constant = not isinstance(conv.args[0], Node)
 
     def sources(self) -> list[Any]:
         """All that the packed weights depend on: weight, bias, then BatchNorm's mean, variance, scale, shift, eps."""
         norm = self.norm
         statistics = [] if norm is None else [*norm.args[1:3], *(norm.kwargs[k] for k in ("weight", "bias", "eps"))]
-        return [self.weight.weight if self.turned else self.weight, self.conv.arg(2, "bias"), *statistics]
+        return [self.weight, self.conv.arg(2, "bias"), *statistics]
 
     def attach(self, cache: WeightCache, position: int) -> None:
-        layer = self.weight.layer if self.turned else None
-        key = (position, layer, self.norm is None, str(self.geometry))
-        self.entry = cache.entry(key, self.sources(), len(self.orientations) - 1 if self.turned else 1)
+        key = (position, self.layer, self.norm is None, self.stacked, self.reads_constant, str(self.sizes), self.groups)
+        copies = len(self.orientations) - 1 if self.layer or self.stacked else 1
+        self.entry = cache.entry(key, self.sources(), copies)
 
-    def __call__(self, index: int, image: Tensor, summand: Tensor | None = None) -> Tensor:
-        weight, bias = fetch(self.entry, index if self.turned else 0, lambda: self._pack(index, image))
-        image = image.contiguous(memory_format=torch.channels_last)
+    def __call__(self, index: int, *images: Tensor) -> Tensor:
+        slot = index if self.layer and not self.stacked else 0
+        weight, bias, geometry = fetch(self.entry, slot, lambda: self._pack(index, images[0]))
+        as_volume = weight.ndim == 5
+        image, *summand = map(_batch_last if as_volume else _channels_last, images)
         op = torch.ops.mkldnn._convolution_pointwise
-        if summand is None:
-            return op.default(image, weight, bias, *self.geometry, *self.activation)  # type: ignore[no-any-return]
-        after = None if self.activation is _NONE else "relu"
-        summand = summand.contiguous(memory_format=torch.channels_last)
-        return op.binary(image, summand, weight, bias, *self.geometry, "add", None, after, [], None)  # type: ignore[no-any-return]
+        if summand:
+            after = None if self.activation is _NONE else "relu"
+            output = op.binary(image, *summand, weight, bias, *geometry, "add", None, after, [], None)
+        else:
+            output = op.default(image, weight, bias, *geometry, *self.activation)
+        return output[0].permute(3, 0, 1, 2) if as_volume else output  # type: ignore[no-any-return]
 
-    def _pack(self, index: int, image: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _pack(self, index: int, image: Tensor) -> tuple[Tensor, Tensor | None, list[Any]]:
+        indices = range(1, len(self.orientations)) if self.stacked else [index]
+        weights, biases = zip(*map(self._folded, indices), strict=True)
+        weight = torch.cat(weights) if self.stacked else weights[0]
+        bias = None if biases[0] is None else torch.cat(biases)
+        groups = self.groups * (1 if self.reads_constant else len(indices))
+        sizes, shape = self.sizes, list(image.shape)
+        # oneDNN vectorizes along rows and skips padding across them, so on tiny maps the batch makes a better row.
+        if (
+            self.conv.shape[3] <= 4
+            and len(image) >= 8
+            and groups == 1
+            and weight[0].numel() >= 1024
+            and weight.shape[3] > 1
+        ):
+            weight, shape = weight[..., None], [1, *shape[1:], shape[0]]
+            sizes = [[*size, neutral] for size, neutral in zip(sizes, (0, 1, 1), strict=True)]
+        # The best layout depends on the input's shape.
+        return torch.ops.mkldnn._reorder_convolution_weight(weight, *sizes, groups, shape), bias, [*sizes, groups]
+
+    def _folded(self, index: int) -> tuple[Tensor, Tensor | None]:
         weight, bias, *statistics = self.sources()
-        if self.turned:
-            layer = self.weight.layer
-            weight = self.orientations[index].apply(weight, layer.plane, layer.groups)
+        if self.layer:
+            weight = self.orientations[index].apply(weight)
         if statistics:
             mean, variance, scale, shift, eps = statistics
             factor = (variance + eps).rsqrt() * (1 if scale is None else scale)
-            weight = weight * factor[:, None, None, None]
+            weight = (weight.mul_ if self.layer else weight.mul)(factor[:, None, None, None])
             bias = ((0 if bias is None else bias) - mean) * factor + (0 if shift is None else shift)
-        # The best layout depends on the input's shape.
-        packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *self.geometry, list(image.shape))
-        return packed, None if bias is None else bias.clone()
+        return weight, bias
+
+
+def _channels_last(image: Tensor) -> Tensor:
+    return image.contiguous(memory_format=torch.channels_last)
+
+
+def _batch_last(image: Tensor) -> Tensor:
+    return image.permute(1, 2, 3, 0)[None].contiguous(memory_format=torch.channels_last_3d)
 
 
 def fuse(nodes: list[Node], results: set[Node], orientations: Sequence[Orientation]) -> list[Node]:

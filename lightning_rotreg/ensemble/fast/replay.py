@@ -1,6 +1,5 @@
-"""Replay a recording at another orientation, in chunks of the batch that fit the CPU's cache."""
+"""Replay a recording at another orientation."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,15 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_rotreg.ensemble.fast import fusion, ops
+from lightning_rotreg.ensemble.fast import fusion, ops, planning
 from lightning_rotreg.ensemble.fast.cache import WeightCache
 from lightning_rotreg.ensemble.fast.recording import Node, Recording, Turned, substitute
 from lightning_rotreg.ensemble.trees import map_leaves
 from lightning_rotreg.layers import Layer
 from lightning_rotreg.rotation import Orientation
-
-# Elements in the largest activation of a chunk.
-CHUNK = 2**20
 
 
 class Program:
@@ -39,10 +35,18 @@ class Program:
         nodes = recording.nodes
         if fusion.available():
             nodes = fusion.fuse(nodes, self.results, orientations)
-        self.signature = hash(tuple(node.name for node in nodes))
+        self.batch, self.copies = nodes[0].shape[0], len(orientations) - 1
+        split, self.chunk = planning.plan_chunks(nodes, self.batch)
+        self.stacked = not split
+        split = split or planning.plan_stack(nodes, self.copies)
+        self.head, self.tail = nodes[:split], nodes[split:]
+        self.signature = hash((self.stacked, split, *(node.name for node in nodes)))
+        self._stacks: dict[Node, Sequence[Tensor]] = {}
+
         readers = Counter(source for node in nodes for source in node.inputs)
         for position, node in enumerate(nodes):
             if isinstance(node.function, fusion.FusedConv):
+                node.function.stacked = self.stacked and position < split
                 node.function.attach(cache, position)
             elif node.name in ("view", "view_as"):
                 # Activations are channels_last here, which a view may not fit.
@@ -53,9 +57,6 @@ class Program:
                 if not fresh or readers[source] > 1 or source in self.results:
                     node.function = _on_a_copy(node.function)
 
-        self.batch = nodes[0].shape[0]
-        split, self.chunk = _plan_chunks(nodes, self.batch)
-        self.head, self.tail = nodes[:split], nodes[split:]
         wanted = self.results.union(source for node in self.tail for source in node.inputs)
         self.handed_on = [node for node in self.head if node in wanted]
         last_reader = {source: node for node in nodes for source in node.inputs}
@@ -70,7 +71,12 @@ class Program:
 
     def run(self, index: int) -> Any:
         values: dict[Node, Any] = {}
-        if self.head:
+        if self.stacked:
+            if self.head and not self._stacks:
+                self._execute(self.head, values, index, None)
+                self._stacks = {node: values[node].chunk(self.copies, 1) for node in self.handed_on}
+            values = {node: stack[index - 1] for node, stack in self._stacks.items()}
+        else:
             chunks = []
             for start in range(0, self.batch, self.chunk):
                 chunk: dict[Node, Any] = {}
@@ -91,8 +97,8 @@ class Program:
 
         for node in nodes:
             args = substitute(node.args, value_of)
-            if rows is not None and len(node.inputs) < _image_arguments(node):
-                args = _rows_of_constants(node, args, rows, self.batch)
+            if rows is not None and len(node.inputs) < planning.image_arguments(node):
+                args = planning.rows_of_constants(node, args, rows, self.batch)
             if node.name == "fused":
                 values[node] = node.function(index, *args)
             else:
@@ -103,59 +109,3 @@ class Program:
 
 def _on_a_copy(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda tensor, *args, **kwargs: function(tensor.clone(), *args, **kwargs)
-
-
-def _image_arguments(node: Node) -> int:
-    name = ops.base_name(node.name)
-    if name in ("cat", "concat"):
-        return len(node.args[0])
-    return len(node.args) if name == "fused" or name in ops.ARITHMETIC else 1
-
-
-def _rows_of_constants(node: Node, args: tuple[Any, ...], rows: slice, batch: int) -> tuple[Any, ...]:
-    """Cut the constants that hold one item per image, such as the model's input, down to this chunk."""
-
-    def cut(recorded: Any, value: Any) -> Any:
-        per_image = isinstance(recorded, Tensor) and recorded.ndim == 4 and len(recorded) == batch
-        return value[rows] if per_image else value
-
-    if ops.base_name(node.name) in ("cat", "concat"):
-        return (list(map(cut, node.args[0], args[0])), *args[1:])
-    count = _image_arguments(node)
-    return (*map(cut, node.args[:count], args[:count]), *args[count:])
-
-
-def _keeps_samples_apart(node: Node, batch: int) -> bool:
-    shapes = [node.shape, *(source.shape for source in node.inputs)]
-    if not node.args or any(len(shape) != 4 or shape[0] != batch for shape in shapes):
-        return False
-    if any(isinstance(value, Node) or getattr(value, "ndim", 0) > 1 for value in node.kwargs.values()):
-        return False
-    name = ops.base_name(node.name)
-    if name in ops.PER_IMAGE or name in ops.ACTIVATIONS:
-        # Only the first argument may be images; a conv's weight is the one other tensor of four dimensions.
-        others = node.args[2:] if name.startswith("conv") else node.args[1:]
-        return set(node.inputs) <= {node.args[0]} and all(getattr(value, "ndim", 0) <= 1 for value in others)
-    if name in ("cat", "concat"):
-        return bool(node.arg(1, "dim", 0) % 4)
-    if name == "mean":
-        return node.arg(1, "dim") in ((2, 3), [2, 3], (-2, -1), [-2, -1])
-    if name == "pad":
-        return len(node.arg(1, "pad")) <= 6
-    return name == "fused" or name in ops.ARITHMETIC
-
-
-def _plan_chunks(nodes: list[Node], batch: int) -> tuple[int, int]:
-    """How many leading nodes to run in chunks, and how many images a chunk has."""
-    split = largest = 0
-    for position, node in enumerate(nodes):
-        if not _keeps_samples_apart(node, batch):
-            break
-        size = max(math.prod(shape) for shape in (node.shape, *(source.shape for source in node.inputs)))
-        # Late layers have small activations and large weights, which each chunk would have to read again.
-        if size > 2 * CHUNK:
-            split, largest = position + 1, max(largest, size)
-    if not split or batch == 1:
-        return 0, batch
-    # Chunks of equal size, where the batch allows.
-    return split, math.ceil(batch / math.ceil(batch / max(CHUNK * batch // largest, 1)))
