@@ -110,7 +110,7 @@ def _cause(
             return f"{name} is not rotated ({upright[module]})"
         if not parted_before and max(stride if isinstance(stride, Sequence) else [stride]) > 1:
             size = "x".join(map(str, call.given.shape[2:]))
-            return f"the stride grid of {name} is not symmetric on its {size} input; try an image one pixel larger or smaller"
+            return f"the stride grid of {name} is not symmetric on its {size} input; try another image size"
         if position:
             return f"the position embedding {position} does not turn with the weights"
         if call.returned.ndim == 2 and (call.given.ndim > 2 or isinstance(module, nn.Linear | nn.Dropout)):

@@ -76,14 +76,13 @@ def looks_like_conv(module: nn.Module) -> bool:
     if isinstance(module, ParametrizationList):
         return False
     for name, parameter in module.named_parameters(recurse=False):
-        if not is_lazy(parameter) and parameter.ndim >= 4 and re.search(r"weight|kernel|filt|conv|^w\d*$", name, re.I):
-            return min(parameter.shape[-2:]) > 1 or parameter.shape[:-2].numel() > 1 < max(parameter.shape[-2:])
-    return (
-        "kernel_size" in vars(module)
-        and "out_channels" in vars(module)
-        and vars(module)["kernel_size"] not in (1, (1,), (1, 1), (1, 1, 1))
-        and (hasattr(module, "weight") and not any(isinstance(inner, CONVS) for inner in module.children()))
-    )
+        named_like_one = re.search(r"weight|kernel|filt|conv|^w\d*$", name, re.I)
+        if named_like_one and not is_lazy(parameter) and parameter.ndim >= 4:
+            # A per-channel scale has one long dimension only.
+            return max(parameter.shape[-2:]) > 1 and parameter.numel() > max(parameter.shape)
+    pointwise = vars(module).get("kernel_size", 1) in (1, (1,), (1, 1), (1, 1, 1))
+    wraps_a_conv = any(isinstance(inner, CONVS) for inner in module.children())
+    return not pointwise and not wraps_a_conv and "out_channels" in vars(module) and hasattr(module, "weight")
 
 
 def _describe(member: Member, plane: Plane) -> Layer:

@@ -97,7 +97,7 @@ class RotatedConvs:
         self._patches = [_RotatedForward(layer, self) for layer in layers if not layer.skipped]
         self._sizes = {patch.layer.size for patch in self._patches}
         self._audit: _Audit | None = None
-        # Stands in for `compute` while TTA's fast path runs.
+        # Hands out cached rotations while TTA's fast path runs.
         self.supplier: Callable[[Layer, Tensor], Tensor] | None = None
 
     def prepare(self, orientation: Orientation) -> None:
@@ -117,9 +117,8 @@ class RotatedConvs:
                 patch.remove()
 
     def turn(self, layer: Layer, weight: Tensor) -> Tensor:
-        return self.supplier(layer, weight) if self.supplier else self.compute(layer, weight)
-
-    def compute(self, layer: Layer, weight: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling() and self.supplier is not None:
+            return self.supplier(layer, weight)
         return self.orientation.apply(weight, layer.plane, layer.groups, layer.transposed)
 
     @contextmanager

@@ -48,4 +48,5 @@ def contenders(layer: Tensor) -> Tensor | None:
         assured = 0.0 if a == b else float(layer[0, order[a]] @ layer[0, order[b]] * inverse[b])
     floors = (abs(assured) - _INPUT_ERROR * norms) / (1 + _OUTPUT_ERROR)
     movers = longest >= floors
-    return order[movers | (lengths[movers] >= floors[movers, None]).any(0)].sort().values
+    rows: Tensor = order[movers | (lengths[movers] >= floors[movers, None]).any(0)].sort().values
+    return rows

@@ -149,12 +149,13 @@ NOT_REPLAYED = {
 }
 
 
-@pytest.fixture(params=["stacked", "whole", "chunked", "no oneDNN"])
+@pytest.fixture(params=["stacked", "stacked in chunks", "whole", "chunked", "no oneDNN"])
 def _variant(request, monkeypatch):
-    if request.param == "whole":
-        monkeypatch.setattr(planning, "STACK", 0)
-    elif request.param == "chunked":
-        monkeypatch.setattr(planning, "CHUNK", 600)
+    if request.param == "stacked in chunks":
+        monkeypatch.setattr(planning, "STACKED_CHUNK", 1600)
+    elif request.param in ("whole", "chunked"):
+        monkeypatch.setattr(planning, "HANDED_ON", 0)
+        monkeypatch.setattr(planning, "CHUNK", 600 if request.param == "chunked" else 10**9)
     elif request.param == "no oneDNN":
         monkeypatch.setattr(fusion, "available", lambda: False)
 
@@ -200,6 +201,11 @@ def test_a_replay_that_is_wrong_or_fails_is_dropped(monkeypatch):
         with torch.no_grad():
             merged = OrientationEnsemble(model, angles=QUARTERS)(IMAGES)
         torch.testing.assert_close(merged, quarter_mean(model, lambda twin: twin(IMAGES)))
+
+
+def test_an_empty_batch():
+    with torch.no_grad():
+        assert OrientationEnsemble(small_net().eval(), angles=QUARTERS)(IMAGES[:0]).shape == (0, 3)
 
 
 def test_hooks_run_in_every_pass():

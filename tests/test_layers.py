@@ -233,7 +233,8 @@ def test_nested_rotations_add_up():
 
 def test_imports_stay_light():
     script = (
-        "import sys; from lightning_rotreg import rotate_filters, rotated, orthogonalize_, inspect_model, OrientationEnsemble\n"
+        "import sys; from lightning_rotreg import rotate_filters, rotated, orthogonalize_, inspect_model\n"
+        "from lightning_rotreg import OrientationEnsemble\n"
         "assert not {'lightning', 'torchmetrics'} & set(sys.modules)\n"
         "from lightning_rotreg import *\n"
         "assert not {'sklearn', 'lightning_rotreg.plots', 'lightning_rotreg.experiments'} & set(sys.modules)"

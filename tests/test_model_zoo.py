@@ -12,11 +12,11 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_rotreg import MultiOrientationTTA, WeightRotationCallback
 from lightning_rotreg.ensemble.fast import passes
 
-TORCHVISION = ["alexnet", "densenet121", "efficientnet_b0", "googlenet", "mnasnet0_5", "mobilenet_v2", "mobilenet_v3_small",
-    "regnet_y_400mf", "resnet18", "shufflenet_v2_x0_5", "squeezenet1_1", "lraspp_mobilenet_v3_large", "deeplabv3_mobilenet_v3_large"]  # fmt: skip
-TIMM = ["test_nfnet", "dm_nfnet_f0", "resnetv2_50x1_bit", "tf_efficientnet_lite0", "convnext_atto", "inception_v3", "test_vit",
-    "test_byobnet", "tf_mixnet_s", "ghostnet_050", "dla46_c", "resnest14d", "seresnext26d_32x4d", "resnetblur18", "repghostnet_050",
-    "mobilevit_xxs", "ese_vovnet19b_slim_dw", "hrnet_w18_small", "poolformer_s12"]  # fmt: skip
+TORCHVISION = """alexnet densenet121 efficientnet_b0 googlenet mnasnet0_5 mobilenet_v2 mobilenet_v3_small regnet_y_400mf
+resnet18 shufflenet_v2_x0_5 squeezenet1_1 lraspp_mobilenet_v3_large deeplabv3_mobilenet_v3_large""".split()
+TIMM = """test_nfnet dm_nfnet_f0 resnetv2_50x1_bit tf_efficientnet_lite0 convnext_atto inception_v3 test_vit
+test_byobnet tf_mixnet_s ghostnet_050 dla46_c resnest14d seresnext26d_32x4d resnetblur18 repghostnet_050
+mobilevit_xxs ese_vovnet19b_slim_dw hrnet_w18_small poolformer_s12""".split()
 
 
 def build(name):

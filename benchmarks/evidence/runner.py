@@ -16,6 +16,7 @@ from benchmarks.evidence.arms import Arm
 from benchmarks.evidence.scoring import evaluate
 from benchmarks.evidence.tasks import TASKS
 from benchmarks.evidence.training import train
+from benchmarks.pages import DOCS, read_rows
 
 RESULTS = Path(__file__).parents[1] / "results" / "evidence"
 SCORES = [f"{split}_{kind}" for split in ("val", "test") for kind in ("upright", "weight_tta", "image_tta")]
@@ -40,8 +41,7 @@ def run(job: tuple[str, str, int, int], folder: Path, device: str) -> tuple[str,
 
 
 def pending(name: str, results: Path, full: bool) -> list[tuple[str, str, int, int]]:
-    task, path = TASKS[name], results / f"{name}.csv"
-    rows = csv.DictReader(path.read_text().splitlines()) if path.exists() else []
+    task, rows = TASKS[name], read_rows(results / f"{name}.csv")
     done = {(name, row["arm"], int(row["seed"]), int(row["epochs"])) for row in rows}
     epochs = task.full_epochs if full else task.epochs
     # Seed by seed, so that an interrupted run leaves paired rows.
@@ -75,4 +75,4 @@ def main() -> None:
 
     from benchmarks.evidence.report import redraw  # The workers need no plotting library.
 
-    redraw(args.results)
+    redraw(args.results, DOCS if args.results == RESULTS else args.results)

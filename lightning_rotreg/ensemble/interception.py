@@ -158,5 +158,6 @@ def _locate(model: nn.Module, target: str) -> tuple[nn.Module, str]:
     methods = [name for name, value in vars(type(model)).items() if callable(value) and not name.startswith("__")]
     names = [name for name, _ in model.named_modules()] + methods
     raise ValueError(
-        f"target={target!r} is no module or method of {type(model).__name__}. Nearest names: {near_names(target, names)}."
+        f"target={target!r} is no module or method of {type(model).__name__}. "
+        f"Nearest names: {near_names(target, names)}."
     )

@@ -25,7 +25,9 @@ def check_count(count: Any, angles: Sequence[float] | None) -> int:
 
 def resolve(given: Mapping[str, Any], trained: Settings | None, owner: str, warn: bool = True) -> Settings:
     """What the user gave, then what training used, then the defaults, with a warning."""
-    settings = replace(trained or Settings(), **{**({"angles": None} if "max_angle" in given else {}), **given})
+    settings = replace(trained or Settings(), **given)
+    if "max_angle" in given:
+        settings.angles = None
     assumed = []
     if "max_angle" not in given and "angles" not in given:
         assumed.append("max_angle=180 (the full circle)")
@@ -44,12 +46,7 @@ def resolve(given: Mapping[str, Any], trained: Settings | None, owner: str, warn
 def spread_orientations(settings: Settings, count: int) -> list[Orientation]:
     """``count`` evenly spread angles; each of them mirrored as well, with ``flip``."""
     if settings.angles is not None:
-        listed = settings.angles
-        count = min(count, len(listed))
-        # Centred on the angle nearest to upright, so that a subset of (-30, 0, 30) does not lean to one side.
-        ordered = sorted(listed, key=lambda angle: (angle + 180) % 360) if count < len(listed) else listed
-        start = min(range(len(listed)), key=lambda i: abs((ordered[i] + 180) % 360 - 180)) if count < len(listed) else 0
-        angles = [ordered[(start + round(i * len(listed) / count)) % len(listed)] for i in range(count)]
+        angles = _thin(settings.angles, count)
     elif settings.max_angle >= 180:
         angles = [360 * i / count for i in range(count)]
     elif count == 1 or settings.max_angle == 0:
@@ -58,3 +55,12 @@ def spread_orientations(settings: Settings, count: int) -> list[Orientation]:
         angles = [settings.max_angle * (2 * i / (count - 1) - 1) for i in range(count)]
     flips = (False, True) if settings.flip else (False,)
     return [Orientation(angle, settings.method, flip) for flip in flips for angle in angles]
+
+
+def _thin(angles: Sequence[float], count: int) -> list[float]:
+    """At most ``count`` of ``angles``, evenly spaced, starting from the one nearest to upright."""
+    if count >= len(angles):
+        return list(angles)
+    ordered = sorted((angle + 180) % 360 - 180 for angle in angles)
+    start = ordered.index(min(ordered, key=abs))
+    return [ordered[(start + round(i * len(ordered) / count)) % len(ordered)] for i in range(count)]

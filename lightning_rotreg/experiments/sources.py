@@ -51,7 +51,8 @@ def read_source(source: str, root: str, download: bool, size: int | None) -> dic
         raise ValueError(f"torchvision reads {source} by unpickling it, which can run code. Pass it as an .npz file.")
     else:
         raise ValueError(
-            f"data.source={source!r} is no file or folder, nor one of the torchvision sets {', '.join(TORCHVISION_SETS)}."
+            f"data.source={source!r} is no file or folder, nor one of the torchvision sets "
+            f"{', '.join(TORCHVISION_SETS)}."
         )
     if len({split.images.shape[2:] for split in splits.values()}) > 1:
         raise ValueError(f"The splits of {source} have images of different sizes. Set --data.image_size.")
@@ -66,9 +67,10 @@ def read_source(source: str, root: str, download: bool, size: int | None) -> dic
 def _read_npz(path: Path, size: int | None) -> dict[str, Split]:
     wanted = [f"{split}_{kind}" for split in SPLITS for kind in ("images", "labels")]
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as file:
+        with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
             found = file.files
-            unpacked = sum(entry.file_size for entry in file.zip.infolist() if entry.filename[:-4] in wanted)  # type: ignore[union-attr]
+            archive: Any = file.zip
+            unpacked = sum(entry.file_size for entry in archive.infolist() if entry.filename[:-4] in wanted)
             arrays = {key: file[key] for key in wanted if key in found and unpacked <= MAX_BYTES}
     except Exception as error:  # zipfile, zlib and NumPy each have exceptions of their own.
         raise ValueError(
@@ -172,7 +174,7 @@ def _read_torchvision(name: str, root: str, download: bool, size: int | None) ->
             raise ValueError(
                 f"Cannot read {name} from {root}: {error}. Set --data.root to its folder, or --data.download=true."
             ) from error
-        splits[split] = _stack(((*data[row], str(row)) for row in range(len(data))), size, name)
+        splits[split] = _stack(((image, label, str(row)) for row, (image, label) in enumerate(data)), size, name)
     return splits
 
 

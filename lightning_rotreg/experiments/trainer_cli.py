@@ -17,7 +17,7 @@ class TrainerCLI(LightningCLI):
             trainer_defaults={"max_epochs": 30, "log_every_n_steps": 10},
             parser_kwargs={
                 "prog": "lightning-rotreg",
-                "description": "Train and test an image classifier. Or try `lightning-rotreg demo`, which needs no data.",
+                "description": "Train and test an image classifier. With no data, try `lightning-rotreg demo`.",
             },
         )
 

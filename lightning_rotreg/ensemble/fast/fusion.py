@@ -21,7 +21,7 @@ _NONE: _Activation = ("none", [], "")
 def available() -> bool:
     # These are the private ops behind torch.compile's CPU backend. Without them, convs replay as recorded.
     names = ("_convolution_pointwise", "_reorder_convolution_weight")
-    return torch.backends.mkldnn.enabled and all(hasattr(torch.ops.mkldnn, name) for name in names)
+    return bool(torch.backends.mkldnn.enabled) and all(hasattr(torch.ops.mkldnn, name) for name in names)
 
 
 @dataclass(eq=False)
@@ -140,10 +140,11 @@ def fuse(nodes: list[Node], results: set[Node], orientations: Sequence[Orientati
         if (total := sole_reader(chain[-1])) and _is_sum(total):
             arguments += [source for source in total.inputs if source is not chain[-1]]
             chain.append(total)
-        if (last := sole_reader(chain[-1])) and (activation := _activation(last)):
-            if len(arguments) == 1 or activation[0] == "relu":
-                fused.activation = activation
-                chain.append(last)
+        last = sole_reader(chain[-1])
+        # After a sum, oneDNN offers only ReLU.
+        if last and (activation := _activation(last)) and (len(arguments) == 1 or activation[0] == "relu"):
+            fused.activation = activation
+            chain.append(last)
         absorbed.update(chain[:-1])
         end = chain[-1]
         end.function, end.name, end.args, end.kwargs, end.in_place = fused, "fused", tuple(arguments), {}, False

@@ -26,9 +26,10 @@ PER_IMAGE = frozenset(
 FRESH = ACTIVATIONS | ARITHMETIC | (PER_IMAGE - {"interpolate"}) | {"conv3d", "conv_transpose3d", "cat", "linear"}
 
 _REPLAYABLE = FRESH | frozenset(
-    "interpolate concat stack pad view reshape view_as reshape_as flatten unflatten squeeze unsqueeze permute transpose "
-    "movedim contiguous clone detach expand expand_as repeat chunk split unbind narrow getitem roll flip to type_as float "
-    "mean sum amax amin var std var_mean norm linalg_vector_norm normalize layer_norm rms_norm softmax log_softmax "
+    "interpolate concat stack pad view reshape view_as reshape_as flatten unflatten squeeze unsqueeze permute "
+    "transpose movedim contiguous clone detach expand expand_as repeat chunk split unbind narrow getitem roll flip "
+    "to type_as float mean sum amax amin var std var_mean norm linalg_vector_norm normalize layer_norm rms_norm "
+    "softmax log_softmax "
     "matmul bmm einsum addcmul scaled_dot_product_attention conv1d max_pool3d avg_pool3d adaptive_avg_pool3d "
     "dropout dropout1d dropout2d dropout3d alpha_dropout".split()
 )
@@ -47,7 +48,7 @@ def name_of(function: Any) -> str:
 
 
 def base_name(name: str) -> str:
-    """ "add" for add, add_, __add__ and __iadd__."""
+    """One name for add, add_, __add__ and __iadd__."""
     return _AUGMENTED.get(name) or name.strip("_")
 
 

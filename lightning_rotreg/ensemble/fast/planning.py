@@ -1,6 +1,7 @@
-"""Fit the leading ops of a replay to the CPU: large batches go in chunks, and small ones take all orientations at once."""
+"""Fit the leading ops of a replay to the CPU: large batches in chunks, small nets with all orientations at once."""
 
 import math
+from collections import Counter
 from typing import Any
 
 from torch import Tensor
@@ -9,9 +10,11 @@ from lightning_rotreg.ensemble.fast import ops
 from lightning_rotreg.ensemble.fast.fusion import FusedConv
 from lightning_rotreg.ensemble.fast.recording import Node
 
-# Elements in the largest activation of a chunk, or of a stack of orientations.
+# Elements in the largest activation of a chunk, without and with stacked orientations.
 CHUNK = 2**21
-STACK = 3 * 2**20
+STACKED_CHUNK = 2**20
+# Elements that stacked orientations may hand on, which bounds their memory however many there are.
+HANDED_ON = 2**22
 # A conv with more weights than this gains nothing from sharing a call.
 _STACKED_WEIGHTS = 40_000
 
@@ -68,16 +71,30 @@ def plan_chunks(nodes: list[Node], batch: int) -> tuple[int, int]:
             split, largest = position + 1, max(largest, size)
     if not split or batch == 1:
         return 0, batch
+    return split, _chunk_size(batch, largest, CHUNK)
+
+
+def _chunk_size(batch: int, largest: int, limit: int) -> int:
     # Chunks of equal size, where the batch allows.
-    return split, math.ceil(batch / math.ceil(batch / max(CHUNK * batch // largest, 1)))
+    return math.ceil(batch / math.ceil(batch / max(limit * batch // largest, 1)))
 
 
-def plan_stack(nodes: list[Node], copies: int) -> int:
-    """How many leading nodes can run on ``copies`` orientations side by side on the channel dimension."""
+def plan_stack(nodes: list[Node], results: set[Node], batch: int, copies: int) -> tuple[int, int]:
+    """How many leading nodes to run on ``copies`` orientations side by side, and how many images a chunk has."""
+    unread = Counter([*results, *(source for node in nodes for source in node.inputs)])
+    split = largest = live = 0
     for position, node in enumerate(nodes):
-        if len(node.shape) != 4 or math.prod(node.shape) * copies > STACK or not _keeps_channels_apart(node):
-            return position
-    return len(nodes)
+        size = copies * math.prod(node.shape)
+        if not (
+            0 < size <= batch * STACKED_CHUNK and _keeps_samples_apart(node, batch) and _keeps_channels_apart(node)
+        ):
+            break
+        unread.subtract(node.inputs)
+        live += size - sum(copies * math.prod(source.shape) for source in set(node.inputs) if not unread[source])
+        largest = max(largest, size)
+        if live <= HANDED_ON:
+            split = position + 1
+    return (split, _chunk_size(batch, largest, STACKED_CHUNK)) if split else (0, batch)
 
 
 def _keeps_channels_apart(node: Node) -> bool:

@@ -36,9 +36,10 @@ class Program:
         if fusion.available():
             nodes = fusion.fuse(nodes, self.results, orientations)
         self.batch, self.copies = nodes[0].shape[0], len(orientations) - 1
-        split, self.chunk = planning.plan_chunks(nodes, self.batch)
-        self.stacked = not split
-        split = split or planning.plan_stack(nodes, self.copies)
+        split, self.chunk = planning.plan_stack(nodes, self.results, self.batch, self.copies)
+        self.stacked = split > 0
+        if not self.stacked:
+            split, self.chunk = planning.plan_chunks(nodes, self.batch)
         self.head, self.tail = nodes[:split], nodes[split:]
         self.signature = hash((self.stacked, split, *(node.name for node in nodes)))
         self._stacks: dict[Node, Sequence[Tensor]] = {}
@@ -70,22 +71,21 @@ class Program:
                 node.args = (node.args[0].contiguous(memory_format=torch.channels_last), *node.args[1:])
 
     def run(self, index: int) -> Any:
-        values: dict[Node, Any] = {}
-        if self.stacked:
-            if self.head and not self._stacks:
-                self._execute(self.head, values, index, None)
-                self._stacks = {node: values[node].chunk(self.copies, 1) for node in self.handed_on}
-            values = {node: stack[index - 1] for node, stack in self._stacks.items()}
-        else:
-            chunks = []
-            for start in range(0, self.batch, self.chunk):
-                chunk: dict[Node, Any] = {}
-                self._execute(self.head, chunk, index, slice(start, start + self.chunk))
-                chunks.append([chunk[node] for node in self.handed_on])
-            values = dict(zip(self.handed_on, map(torch.cat, zip(*chunks, strict=True)), strict=True))
+        if self.stacked and not self._stacks:
+            self._stacks = {node: value.chunk(self.copies, 1) for node, value in self._run_head(index).items()}
+        values = {node: stack[index - 1] for node, stack in self._stacks.items()} or self._run_head(index)
         self._execute(self.tail, values, index, None)
         results = self.recording.results
         return map_leaves(lambda path, leaf: values[results[path]] if path in results else leaf, self.recording.output)
+
+    def _run_head(self, index: int) -> dict[Node, Any]:
+        chunks = []
+        for start in range(0, self.batch or 1, self.chunk or 1):
+            values: dict[Node, Any] = {}
+            self._execute(self.head, values, index, slice(start, start + self.chunk))
+            chunks.append([values[node] for node in self.handed_on])
+        joined = chunks[0] if len(chunks) == 1 else map(torch.cat, zip(*chunks, strict=True))
+        return dict(zip(self.handed_on, joined, strict=True))
 
     def _execute(self, nodes: list[Node], values: dict[Node, Any], index: int, rows: slice | None) -> None:
         def value_of(argument: Any) -> Any:

@@ -1,0 +1,1 @@
+"""The speed benchmarks. Run `python -m benchmarks.speed --help`."""
