@@ -101,6 +101,31 @@ def test_a_split_step_is_refused_with_the_remedy(step):
         predict(Stepping(step, head=head()))
 
 
+@pytest.mark.parametrize(
+    "head", [lambda f, w: F.linear(F.normalize(f), F.normalize(w)), lambda f, w: f.relu() @ w.T, torch.cdist]
+)
+def test_a_head_that_is_a_bare_matrix(head):
+    class Prototypes(Stepping):
+        def whole(self, x):
+            return head(self.net(x), self.prototypes)
+
+    model = Prototypes(lambda m, x: m.whole(x))
+    model.prototypes = nn.Parameter(torch.randn(5, 3))
+    with pytest.raises(RuntimeError, match=r"(?s)then multiplied by self\.prototypes.*target="):
+        predict(model)
+    torch.testing.assert_close(predict(model, target="whole"), mean_of(model, lambda twin: twin.whole(IMAGES)))
+
+
+def test_a_temperature_and_a_weight_penalty_are_no_head():
+    def penalty(model):
+        weight = model.net[-1].weight
+        return (weight @ weight.T).sum()
+
+    model = Stepping(lambda m, x: m(x) / m.temperature + penalty(m))
+    model.temperature = nn.Parameter(torch.tensor(2.0))
+    torch.testing.assert_close(predict(model), mean_of(model) / 2 + penalty(model).detach())
+
+
 def test_target_names_a_method_or_a_module():
     model = Stepping(lambda m, x: m.whole(x), head=head())
     torch.testing.assert_close(predict(model, target="whole"), mean_of(model, lambda twin: twin.whole(IMAGES)))

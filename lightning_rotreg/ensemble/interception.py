@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import reduce
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.loss import _Loss
 
+from lightning_rotreg.ensemble.bare_heads import BareHeadWatch
 from lightning_rotreg.ensemble.engine import Ensemble
 from lightning_rotreg.patching import Patch
 from lightning_rotreg.selection import is_metric, near_names, select
@@ -40,6 +41,7 @@ class Interceptor:
             m.module for m in members if is_metric(m.module) and hasattr(m.module, "update_count")
         ]
         self.watches = []
+        weights: dict[str, Tensor] = {}
         for member in members:
             module = member.module
             convs = frozenset(rotated.intersection(module.modules()))
@@ -49,6 +51,7 @@ class Interceptor:
                     self.watches.append(_Watch(member.name, module, convs, self._aside))
             elif target is None and not member.in_metric and next(module.parameters(), None) is not None:
                 self.watches.append(_Watch(member.name, module, convs, self._outermost))
+                weights |= module.named_parameters(member.name, recurse=False)
             elif module in rotated:
                 self.watches.append(_Watch(member.name, module, convs, self._outside_target))
         if target is not None:
@@ -57,21 +60,28 @@ class Interceptor:
                 raise ValueError(f"target={target!r} holds no conv to rotate. Name what makes the whole prediction.")
             self.watches = [watch for watch in self.watches if (watch.module, watch.method) != (owner, method)]
             self.watches.append(_Watch(target, owner, frozenset(), self._repeat, method))
+        self._heads = BareHeadWatch(weights, lambda name: self._refuse_split(f"multiplied by self.{name}"))
+        self._heads_due = target is None
 
     @contextmanager
     def step(self) -> Iterator[None]:
         self.merged = None
         self._install()
+        # Watching every op takes time, so only the first batch pays for it.
+        due, self._heads_due = self._heads_due, False
         try:
-            yield
+            with self._heads if due else nullcontext():
+                yield
         finally:
             self._remove()
 
     def _install(self) -> None:
+        self._heads.active = True
         for watch in self.watches:
             watch.install()
 
     def _remove(self) -> None:
+        self._heads.active = False
         for watch in reversed(self.watches):
             watch.remove()
 
@@ -97,11 +107,15 @@ class Interceptor:
 
     def _outermost(self, watch: "_Watch", args: Any, kwargs: Any) -> Any:
         if self.merged is not None and watch.convs != self.merged.convs:
-            raise RuntimeError(
-                f"MultiOrientationTTA merged the output of {self.merged.label}, and the step then called "
-                f"{watch.label}. That would average features, not predictions. {_HOW}"
-            )
+            self._refuse_split(f"called {watch.label}")
         return self._repeat(watch, args, kwargs) if watch.convs else watch.original(*args, **kwargs)
+
+    def _refuse_split(self, deed: str) -> None:
+        if self.merged is not None:
+            raise RuntimeError(
+                f"MultiOrientationTTA merged the output of {self.merged.label}, and the step then {deed}. "
+                f"That would average features, not predictions. {_HOW}"
+            )
 
     def _aside(self, watch: "_Watch", args: Any, kwargs: Any) -> Any:
         if self.merged is None and watch.convs and not is_metric(watch.module):
