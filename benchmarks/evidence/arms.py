@@ -16,11 +16,13 @@ class Arm:
     input: float = 0  # Largest angle of per-sample input rotation.
     fill: str = "zeros"
     resample: str = "bilinear"
+    shared: int = 0  # The images of a batch share one angle, as rotated weights do.
     weights: float = 0  # Largest angle of weight rotation.
     turns: int = 0  # Draw weight angles from this many fixed ones.
     method: str = "harmonic"
     schedule: str = ""  # One of `Scheduled`'s.
     flip: int = 0  # Mirrors the weights if they rotate, else the input.
+    freeze: int = 0  # BatchNorm uses its running statistics for the last quarter of training.
     w_ort: float = 0
     optimizer: str = "sgd"
 

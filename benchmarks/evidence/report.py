@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.evidence import figures
 from benchmarks.evidence.rows import Rows, errors, interval, mean, paired
-from benchmarks.evidence.tasks import ADAM, CONTEST, PAPER, TASKS, TRIALS, W_ORT
+from benchmarks.evidence.tasks import ADAM, CAUSES, CONTEST, PAPER, TASKS, TRIALS, W_ORT
 from benchmarks.pages import DOCS, filled, table
 
 NAMES = {
@@ -102,6 +102,16 @@ def _against_default(all_rows: dict[str, Rows]) -> str:
         for arm in arms
     ]
     return table(["Arm", *NAMES.values()], lines)
+
+
+def _causes(all_rows: dict[str, Rows]) -> str:
+    def change(name: str, arm: str) -> str:
+        rows = all_rows[name]
+        return paired(rows.own_tta(arm, "val"), rows.own_tta("input=180", "val"), _digits(name))
+
+    names = [name for name in NAMES if all_rows[name].arms[CAUSES[0]]]
+    lines = [[f"`{arm}`", *(change(name, arm) for name in names)] for arm in ("weights=180", "turns=4", *CAUSES)]
+    return table(["Arm", *map(NAMES.get, names)], lines)
 
 
 def _orthogonalization(all_rows: dict[str, Rows]) -> str:
@@ -200,7 +210,8 @@ def parts(all_rows: dict[str, Rows]) -> dict[str, str]:
         "NLL, TTA": "nll_tta",
     }
     return {
-        **{name: _arms_table(name, all_rows[name]) for name in NAMES},
+        **{name: _arms_table(name, all_rows[name]) for name in (*NAMES, "unseen_angles")},
+        "causes": _causes(all_rows),
         "defaults": _contest(all_rows, tuned=False),
         "tuned": _contest(all_rows, tuned=True),
         "trials": _against_default(all_rows),

@@ -62,6 +62,10 @@ def rotated_mnist(folder: Path) -> Splits:
     }
 
 
+def upright_then_rotated(folder: Path) -> Splits:
+    return rotated_mnist(folder) | {"train": mnist(folder, 4_000)["train"]}
+
+
 def enlarged_ultrasound(folder: Path) -> Splits:
     # ResNet's stride grid is symmetric at 32n + 1 pixels.
     resize = partial(F.interpolate, size=97, mode="bilinear")
@@ -116,6 +120,8 @@ PAPER = [
     "input=180 weights=180",
 ]
 TRIALS = [f"weights=180 {trial}" for trial in ("schedule=warmup", "schedule=half", "schedule=even", "method=polar")]
+# Controls that take the gap to input rotation apart.
+CAUSES = ["input=180 shared=1", "input=180 freeze=1", "weights=180 freeze=1"]
 
 # Each side of the contest chooses among equally many candidates, on validation data.
 _INPUT = _and_flipped(["input=180", "input=180 fill=reflection", "input=30", "input=30 fill=reflection"])
@@ -150,7 +156,7 @@ TASKS = {
     "breast": Task(
         partial(npz, "breastmnist"),
         small_net,
-        _arms(5, PAPER, *CONTEST["breast"], TRIALS, ["w_ort=0.1", "weights=180 w_ort=0.1"]),
+        _arms(5, PAPER, *CONTEST["breast"], TRIALS, CAUSES, ["w_ort=0.1", "weights=180 w_ort=0.1"]),
         80,
         200,
         metric="balanced accuracy",
@@ -161,7 +167,7 @@ TASKS = {
     "rotated_mnist": Task(
         rotated_mnist,
         partial(small_net, width=32),
-        _arms(3, PAPER, *CONTEST["rotated_mnist"], TRIALS, ["weights=180 w_ort=0.1"]),
+        _arms(3, PAPER, *CONTEST["rotated_mnist"], TRIALS, CAUSES[:1], ["weights=180 w_ort=0.1"]),
         60,
         200,
         batch_size=128,
@@ -174,7 +180,7 @@ TASKS = {
     "pretrained": Task(
         enlarged_ultrasound,
         pretrained_resnet,
-        _arms(5, PAPER, *CONTEST["pretrained"], TRIALS),
+        _arms(5, PAPER, *CONTEST["pretrained"], TRIALS, CAUSES),
         30,
         100,
         lr=0.02,
@@ -200,6 +206,7 @@ TASKS = {
         weight_decay=1e-3,
         shift=1,
     ),
+    "unseen_angles": Task(upright_then_rotated, small_net, _arms(3, PAPER[:3], PAPER[4:]), 20, 100),
     "six_nine": Task(six_nine, small_net, {"none": 3}, 2, 10, batch_size=64),
     "upright_cifar": Task(partial(cifar, used=10_000), small_net, _arms(3, ["none"], _SWEEP), 12, 75, batch_size=64),
     **{

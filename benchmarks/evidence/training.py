@@ -46,6 +46,12 @@ class Learner(pl.LightningModule):
     def forward(self, images: Tensor) -> Tensor:
         return self.net((images - self.mean) / self.std)
 
+    def on_train_epoch_start(self) -> None:
+        if self.arm.freeze and self.current_epoch >= 0.75 * self.trainer.max_epochs:
+            for part in self.modules():
+                if isinstance(part, nn.BatchNorm2d):
+                    part.eval()
+
     def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
         images, labels = self._augment(*batch)
         return F.cross_entropy(self(images), labels, self.class_weights, ignore_index=IGNORED)
@@ -74,7 +80,7 @@ class Learner(pl.LightningModule):
             images = torch.where(chosen[:, None], images.flip(-1), images)
             labels = torch.where(chosen, labels.flip(-1), labels) if masks else labels
         if arm.input:
-            degrees = (2 * torch.rand(len(images), device=self.device) - 1) * arm.input
+            degrees = (2 * torch.rand(1 if arm.shared else len(images), device=self.device) - 1) * arm.input
             images = rotate_images(images, degrees, arm.fill, arm.resample)
             if masks:
                 # Corners that come from outside the image have no label.

@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import gc
 import logging
 import platform
 import re
@@ -43,6 +44,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "torchvision", "lightning", "kornia", "ttach"))
+    gc.freeze()  # Or each collection between contenders would walk through all that was imported.
     RESULTS.mkdir(parents=True, exist_ok=True)
     for suite in args.suites:
         rows = []

@@ -49,7 +49,7 @@ def fit(net: nn.Module, images: Tensor, steps: int, device: str, callback=None, 
 
 def measure(device: str, repeats: int) -> Iterator[dict]:
     for name, side, size, steps in CASES:
-        steps = max(steps, 50) if device == "cuda" else steps
+        steps = 30 if device == "cuda" else steps
         run = partial(fit, build(name), torch.rand(size, 3, side, side), device=device)
         run(1)
         contenders = {

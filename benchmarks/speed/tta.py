@@ -104,6 +104,7 @@ def contenders(name: str, net: nn.Module, batches: list[Tensor], device: str) ->
 def measure(device: str, repeats: int) -> Iterator[dict]:
     peak = peak_gflops(device)
     for name, side, size, count in CASES:
+        count = 12 if device == "cuda" else count  # There a batch takes about as long whatever its size.
         net, images = build(name).eval(), torch.rand(size, 3, side, side)
         with FlopCounterMode(display=False) as flops:
             net(images[:1])
