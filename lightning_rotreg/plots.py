@@ -130,7 +130,7 @@ def plot_uncertainty(image: Tensor, measure: Tensor, *, label: str = "Uncertaint
     plain.imshow(pixels.permute(1, 2, 0) if len(pixels) == 3 else pixels[0], cmap="gray", extent=extent)
     overlaid.imshow(pixels.mean(0), cmap="gray", extent=extent)
     picture = overlaid.imshow(values, cmap="inferno", alpha=0.7, extent=extent)
-    figure.colorbar(picture, ax=overlaid).set_label(label, parse_math=False)
+    figure.colorbar(picture, cax=overlaid.inset_axes((1.03, 0, 0.04, 1))).set_label(label, parse_math=False)
     for axes in (plain, overlaid):
         axes.set_axis_off()
     return figure

@@ -425,10 +425,11 @@ def test_an_epoch_cut_short_by_the_module(batch):
 def test_each_callback_says_once_what_it_took(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("lightning.pytorch"), "propagate", True)
     monkeypatch.setattr(logging.getLogger("lightning"), "propagate", True)
-    net = nn.Sequential(nn.Conv2d(2, 2, 3, groups=2), nn.Conv2d(2, 2, 1), small_net())
+    net = nn.Sequential(nn.Conv2d(2, 2, 3, groups=2), nn.Conv2d(2, 2, 1).requires_grad_(False), small_net())
     with caplog.at_level(logging.INFO):
         fit(Classifier(net), max_epochs=2)
     ours = [record.message for record in dict.fromkeys(caplog.records) if "Callback:" in record.message]
     assert len(ours) == 2
     assert "rotating 3 of 4 convs (1: 1x1 kernel needs no rotation)." in ours[0]
-    assert "orthogonalizing 3 layers. Skipped, having no two filters on the same channels: net.0." in ours[1]
+    assert "orthogonalizing 3 layers. 1 of them are frozen" in ours[1]
+    assert "Skipped, having no two filters on the same channels: net.0." in ours[1]

@@ -164,6 +164,10 @@ class FilterOrthogonalizationCallback(Callback):
             )
         if self._announced != (len(self._layers), unreachable):
             self._announced = (len(self._layers), unreachable)
+            groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+            learning = {id(weight) for group in groups for weight in group["params"] if weight.requires_grad}
+            if idle := sum(id(layer.parameter) not in learning for layer in self._layers):
+                notes = f" {idle} of them are frozen or in no optimizer, and are left alone while that lasts.{notes}"
             rank_zero_info(f"FilterOrthogonalizationCallback: orthogonalizing {len(self._layers)} layers.{notes}")
             if unreachable and trainer.is_global_zero:
                 warnings.warn(f"{problem} List them in exclude= to accept that.", stacklevel=2)
