@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import random
 import statistics
 import threading
 import time
@@ -12,6 +13,7 @@ from functools import partial
 import psutil
 import torch
 import torchvision
+from greenlet import getcurrent, greenlet
 from torch import nn
 
 from lightning_rotreg.experiments.models import UNet, compact_resnet, lenet
@@ -87,6 +89,40 @@ def race(contenders: dict[str, Callable[[], object]], repeats: int, device: str)
                 contenders[name]()
                 synchronize()
                 seconds[name].append(time.perf_counter() - start)
+    return _summary(seconds, memory)
+
+
+def relay(contenders: dict[str, Callable[[int], object]], turns: int, repeats: int, device: str) -> dict[str, dict]:
+    """As `race`, for differences of a few percent: the contenders run side by side, and alternate at each `hand_over`.
+
+    Each takes the number of turns to run for. Memory comes from a short run of each alone.
+    """
+    seconds = {name: [] for name in contenders}
+    memory = {name: [] for name in contenders}
+    for name, contender in contenders.items():
+        with peak_memory(device, memory[name]):
+            contender(2)
+    order = random.Random(0)
+    for _ in range(repeats):
+        gc.collect()
+        runners = {name: greenlet(contender) for name, contender in contenders.items()}
+        for times in seconds.values():
+            times.append(0.0)
+        while running := [name for name, runner in runners.items() if not runner.dead]:
+            for name in order.sample(running, len(running)):
+                start = time.perf_counter()
+                runners[name].switch(turns)
+                synchronize()
+                seconds[name][-1] += time.perf_counter() - start
+    return _summary(seconds, memory)
+
+
+def hand_over() -> None:
+    if (parent := getcurrent().parent) is not None:
+        parent.switch()
+
+
+def _summary(seconds: dict[str, list[float]], memory: dict[str, list[float]]) -> dict[str, dict]:
     first = next(iter(seconds.values()))
     return {
         name: {
@@ -94,7 +130,7 @@ def race(contenders: dict[str, Callable[[], object]], repeats: int, device: str)
             "min_s": round(min(times), 6),
             "max_s": round(max(times), 6),
             "over_first": round(statistics.median(a / b for a, b in zip(times, first, strict=True)), 4),
-            "repeats": repeats,
+            "repeats": len(times),
             "peak_mib": round(max(memory[name])),
         }
         for name, times in seconds.items()

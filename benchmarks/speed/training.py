@@ -10,19 +10,19 @@ from torch import Tensor, nn
 from torchvision.transforms import v2
 
 from benchmarks.evidence.training import quiet_trainer
-from benchmarks.speed.harness import build, race
+from benchmarks.speed.harness import build, hand_over, relay
 from lightning_rotreg import FilterOrthogonalizationCallback, WeightRotationCallback
 
-# Net, side in pixels, batch size, steps.
+# Net, side in pixels, batch size, turns, steps per turn.
 CASES = [
-    ("LeNet 1.0", 28, 32, 200),
-    ("LeNet 1.0", 28, 120, 80),
-    ("compact ResNet", 32, 32, 50),
-    ("ResNet-18", 64, 1, 20),
-    ("ResNet-18", 64, 32, 12),
-    ("ResNet-18", 224, 32, 2),
-    ("MobileNetV2", 224, 8, 3),
-    ("U-Net", 224, 4, 3),
+    ("LeNet 1.0", 28, 32, 60, 6),
+    ("LeNet 1.0", 28, 120, 60, 3),
+    ("compact ResNet", 32, 32, 50, 2),
+    ("ResNet-18", 64, 1, 30, 1),
+    ("ResNet-18", 64, 32, 30, 1),
+    ("ResNet-18", 224, 32, 5, 1),
+    ("MobileNetV2", 224, 8, 8, 1),
+    ("U-Net", 224, 4, 8, 1),
 ]
 
 
@@ -42,23 +42,29 @@ class Learner(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), 1e-3, momentum=0.9)
 
 
-def fit(net: nn.Module, images: Tensor, steps: int, device: str, callback=None, augment: bool = False) -> None:
-    trainer = quiet_trainer(device, [callback()] if callback else [], max_epochs=1)
-    trainer.fit(Learner(net, augment), iter([images] * steps))
+def fit(
+    net: nn.Module, images: Tensor, steps: int, device: str, turns: int, callback=None, augment: bool = False
+) -> None:
+    def batches() -> Iterator[Tensor]:
+        for _ in range(turns):
+            hand_over()
+            yield from [images] * steps
+
+    quiet_trainer(device, [callback()] if callback else [], max_epochs=1).fit(Learner(net, augment), batches())
 
 
 def measure(device: str, repeats: int) -> Iterator[dict]:
-    for name, side, size, steps in CASES:
-        steps = 30 if device == "cuda" else steps
-        run = partial(fit, build(name), torch.rand(size, 3, side, side), device=device)
-        run(1)
-        contenders = {
-            "plain": partial(run, steps),
-            "rotation": partial(run, steps, callback=WeightRotationCallback),
-            "rotation, bilinear": partial(run, steps, callback=partial(WeightRotationCallback, method="bilinear")),
-            "orthogonalization": partial(run, steps, callback=FilterOrthogonalizationCallback),
-            "RandomRotation": partial(run, steps, augment=True),
-        }
-        # The differences are a few percent, so these need more repeats than TTA.
-        for contender, timing in race(contenders, 2 * repeats + 1, device).items():
-            yield {"net": name, "pixels": side, "batch": size, "batches": steps, "contender": contender} | timing
+    options = {
+        "plain": {},
+        "rotation": {"callback": WeightRotationCallback},
+        "rotation, bilinear": {"callback": partial(WeightRotationCallback, method="bilinear")},
+        "orthogonalization": {"callback": FilterOrthogonalizationCallback},
+        "RandomRotation": {"augment": True},
+    }
+    for name, side, size, turns, steps in CASES:
+        turns, steps = (10, 4) if device == "cuda" else (turns, steps)
+        images = torch.rand(size, 3, side, side)
+        contenders = {key: partial(fit, build(name), images, steps, device, **given) for key, given in options.items()}
+        case = {"net": name, "pixels": side, "batch": size, "batches": turns * steps}
+        for contender, timing in relay(contenders, turns, repeats, device).items():
+            yield case | {"contender": contender} | timing
