@@ -68,7 +68,7 @@ def upright_then_rotated(folder: Path) -> Splits:
 
 def enlarged_ultrasound(folder: Path) -> Splits:
     # ResNet's stride grid is symmetric at 32n + 1 pixels.
-    resize = partial(F.interpolate, size=97, mode="bilinear")
+    resize = partial(F.interpolate, size=65, mode="bilinear")
     return {split: (resize(x).expand(-1, 3, -1, -1), y) for split, (x, y) in npz("breastmnist", folder).items()}
 
 
@@ -149,8 +149,8 @@ _SWEEP = [
     for kind, more in [("input", ""), ("weights", ""), ("weights", " method=bilinear")]
 ]
 
-_mnist = Task(mnist, lenet, _arms(5, W_ORT, ADAM), 15, 100, 128, weight_decay=0, shift=2, tta=False)
-_cifar = replace(_mnist, data=cifar, net=partial(lenet, size=32), lr=0.02)
+_mnist = Task(mnist, lenet, _arms(5, W_ORT) | _arms(3, ADAM), 10, 100, 128, weight_decay=0, shift=2, tta=False)
+_cifar = replace(_mnist, data=cifar, net=partial(lenet, size=32), epochs=15, lr=0.02)
 
 TASKS = {
     "breast": Task(
@@ -176,12 +176,12 @@ TASKS = {
         curves=("input=180", "input=180 weights=180 method=bilinear", "weights=180", "input=180 weights=180"),
     ),
     "lenet1_mnist": _mnist,
-    "lenet1_cifar": replace(_cifar, arms=_arms(5, W_ORT) | _arms(3, ADAM)),
+    "lenet1_cifar": _cifar,
     "pretrained": Task(
         enlarged_ultrasound,
         pretrained_resnet,
-        _arms(5, PAPER, *CONTEST["pretrained"], TRIALS, CAUSES),
-        30,
+        _arms(3, PAPER, *CONTEST["pretrained"], TRIALS, CAUSES),
+        15,
         100,
         lr=0.02,
         metric="balanced accuracy",
@@ -189,8 +189,8 @@ TASKS = {
     "segmentation": Task(
         partial(npz, "wbc_segmentation"),
         UNet,
-        _arms(5, PAPER[:3], *CONTEST["segmentation"]),
-        60,
+        _arms(3, PAPER[:3], *CONTEST["segmentation"]),
+        30,
         300,
         batch_size=8,
         metric="Dice",
@@ -210,12 +210,12 @@ TASKS = {
     "six_nine": Task(six_nine, small_net, {"none": 3}, 2, 10, batch_size=64),
     "upright_cifar": Task(partial(cifar, used=10_000), small_net, _arms(3, ["none"], _SWEEP), 12, 75, batch_size=64),
     **{
-        f"{name}_{data}": replace(base, net=net, arms=_arms(3, W_ORT), epochs=epochs)
+        f"{name}_{data}": replace(base, net=net, arms=_arms(2, W_ORT), epochs=epochs)
         for data, base, size in [("mnist", _mnist, 28), ("cifar", _cifar, 32)]
         for name, net, epochs in [
-            ("resnet25", compact_resnet, 8),
-            ("lenet2", partial(lenet, width=2, size=size), 15),
-            ("lenet3.5", partial(lenet, width=3, size=size), 15),
+            ("resnet25", compact_resnet, 5),
+            ("lenet2", partial(lenet, width=2, size=size), 10),
+            ("lenet3.5", partial(lenet, width=3, size=size), 10),
         ]
     },
 }
