@@ -19,7 +19,8 @@ def _band(axes: Axes, x, runs: list, label: str, **style) -> None:
     if runs:
         middle, width = np.mean(runs, 0), np.array([half_width(list(column)) for column in zip(*runs, strict=True)])
         (line,) = axes.plot(x, middle, label=label, marker=".", **style)
-        axes.fill_between(x, middle - width, middle + width, alpha=0.15, color=line.get_color(), linewidth=0)
+        low, high = (middle - width).clip(0, 100), (middle + width).clip(0, 100)
+        axes.fill_between(x, low, high, alpha=0.15, color=line.get_color(), linewidth=0)
 
 
 def _panels(titles: list[str], xlabel: str, ylabel: str, **sharing) -> tuple[Figure, list[Axes]]:

@@ -55,7 +55,14 @@ def _arms_table(name: str, rows: Rows) -> str:
             lines.append(
                 [LABELS[arm], len(rows.arms[arm]), *scores, *both, *(["", ""] if arm == "input=180" else gaps)]
             )
-    header = ["Rotation in training", "Seeds", "Upright", "Weight TTA", "Image TTA", *["Both"] * bool(rows.task.curves)]
+    header = [
+        "Rotation in training",
+        "Seeds",
+        "Upright",
+        "Weight TTA",
+        "Image TTA",
+        *["Both TTAs"] * bool(rows.task.curves),
+    ]
     return table([*header, "Upright − Input's", "Own TTA − Input's"], lines)
 
 
@@ -67,7 +74,8 @@ def _contest(all_rows: dict[str, Rows], tuned: bool) -> str:
         if not (ours and theirs and rows.arms[ours] and rows.arms[theirs]):
             lines.append([NAMES[name], "not run", *[""] * (6 if tuned else 4)])
             continue
-        first, second = rows.own_tta(ours), rows.own_tta(theirs)
+        seeds = rows.arms[ours].keys() & rows.arms[theirs].keys()
+        first, second = ({seed: rows.own_tta(arm)[seed] for seed in seeds} for arm in (ours, theirs))
         ratios.append(mean(errors(first)) / mean(errors(second)) - 1)
         chosen = [f"`{ours}`", f"`{theirs}`"] * tuned
         scores = [
@@ -76,7 +84,7 @@ def _contest(all_rows: dict[str, Rows], tuned: bool) -> str:
             paired(first, second, digits),
             f"{ratios[-1]:+.0%}",
         ]
-        lines.append([NAMES[name], len(first.keys() & second.keys()), *chosen, *scores])
+        lines.append([NAMES[name], len(seeds), *chosen, *scores])
     header = [
         "Task",
         "Seeds",
@@ -111,7 +119,7 @@ def _causes(all_rows: dict[str, Rows]) -> str:
 
     names = [name for name in NAMES if all_rows[name].arms[CAUSES[0]]]
     lines = [[f"`{arm}`", *(change(name, arm) for name in names)] for arm in ("weights=180", "turns=4", *CAUSES)]
-    return table(["Arm", *map(NAMES.get, names)], lines)
+    return table(["Arm", *map(NAMES.get, names)], lines if names else [])
 
 
 def _orthogonalization(all_rows: dict[str, Rows]) -> str:
@@ -119,7 +127,7 @@ def _orthogonalization(all_rows: dict[str, Rows]) -> str:
     for name, published in PUBLISHED.items():
         rows = all_rows[name]
         base, *others = (errors(rows.column(arm, "test_upright")) for arm in W_ORT)
-        theirs = " / ".join(map(str, published))
+        theirs = " / ".join(f"{error:#.{3 if error < 1 else 4}g}" for error in published)
         lines.append(
             [
                 f"`{name}`",

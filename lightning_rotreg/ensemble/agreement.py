@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_rotreg.ensemble.uncertainty import Votes
 
-# docs/tta.md has the measurements behind this threshold.
+# docs/results.md has the measurements behind this threshold.
 _LOW_KAPPA = 0.4
 _FEWEST_SAMPLES = 30
 
