@@ -100,14 +100,14 @@ class Orientation:
 def _mix_taps(weight: Tensor, matrix: Tensor) -> Tensor:
     """Multiply every kernel, over the last two axes, by ``matrix``. A channels_last weight stays so."""
     taps = len(matrix)
-    if weight.ndim == 4 and not weight.is_contiguous() and weight.is_contiguous(memory_format=torch.channels_last):
-        rows = weight.permute(0, 2, 3, 1)
-        return torch.bmm(matrix.expand(len(rows), -1, -1), rows.flatten(1, 2)).view(rows.shape).permute(0, 3, 1, 2)
-    large = weight.is_cpu and weight.numel() >= _LARGE and weight.dtype == torch.float32
-    if large and weight.ndim > 2 and not torch.compiler.is_compiling():
-        # The same product as a 1x1 conv, with each kernel as one pixel of a channels_last image.
-        image = weight.reshape(1, len(weight), -1, taps).permute(0, 3, 1, 2)
-        return F.conv2d(image, matrix[:, :, None, None]).permute(0, 2, 3, 1).reshape(weight.shape)
+    if not torch.compiler.is_compiling():  # A compiler chooses layouts and kernels for itself.
+        if weight.ndim == 4 and not weight.is_contiguous() and weight.is_contiguous(memory_format=torch.channels_last):
+            rows = weight.permute(0, 2, 3, 1)
+            return torch.bmm(matrix.expand(len(rows), -1, -1), rows.flatten(1, 2)).view(rows.shape).permute(0, 3, 1, 2)
+        if weight.is_cpu and weight.numel() >= _LARGE and weight.dtype == torch.float32 and weight.ndim > 2:
+            # The same product as a 1x1 conv, with each kernel as one pixel of a channels_last image.
+            image = weight.reshape(1, len(weight), -1, taps).permute(0, 3, 1, 2)
+            return F.conv2d(image, matrix[:, :, None, None]).permute(0, 2, 3, 1).reshape(weight.shape)
     return F.linear(weight.reshape(-1, taps), matrix).view_as(weight)
 
 

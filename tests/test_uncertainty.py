@@ -26,7 +26,7 @@ def assert_measures(found, probabilities):
         "spread": np.take_along_axis(probabilities.std(0), mean.argmax(-1)[..., None], -1)[..., 0],
     }
     for name, value in expected.items():
-        np.testing.assert_allclose(getattr(found, name), value, atol=1e-5, err_msg=name, strict=False)
+        np.testing.assert_allclose(getattr(found, name), value, atol=1e-5, err_msg=name)
         assert getattr(found, name).shape == value.shape
 
 
