@@ -116,11 +116,7 @@ def test_errors_are_messages_and_write_nothing(args, message):
 
 @pytest.mark.filterwarnings("ignore:The orientations disagree")
 def test_the_demo(capsys, monkeypatch):
-    from functools import partial
-
-    from lightning_rotreg.experiments import demo
-
-    monkeypatch.setattr(demo, "plot_accuracy_by_angle", partial(demo.plot_accuracy_by_angle, angles=[0]))
+    monkeypatch.setattr("lightning_rotreg.experiments.demo._ANGLES", [0])
     main(["demo", "--epochs", "4"])
     rotated = {
         name: float(score) for name, score in re.findall(r"(\w[\w +]*?) +[\d.]+% +([\d.]+)%", capsys.readouterr().out)

@@ -242,6 +242,18 @@ def test_imports_stay_light():
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
+@pytest.mark.parametrize("namespace", ["lightning.pytorch", "pytorch_lightning"])
+def test_importing_leaves_lightnings_logging_as_the_user_set_it(namespace):
+    script = (
+        f"import logging, {namespace} as pl; logging.getLogger('{namespace}').setLevel(logging.ERROR)\n"
+        "from lightning_rotreg import WeightRotationCallback; pl.Trainer()"
+    )
+    assert (
+        "available"
+        not in subprocess.run([sys.executable, "-c", script], capture_output=True, check=True, text=True).stderr
+    )
+
+
 @pytest.mark.parametrize("kind", ["grouped", "transposed", "keywords"])
 def test_code_compiled_upright_is_not_reused_for_rotated_calls(kind):
     torch.compiler.reset()

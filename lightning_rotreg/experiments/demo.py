@@ -19,6 +19,8 @@ from lightning_rotreg.experiments.classifier import ImageClassifier
 from lightning_rotreg.experiments.digits import digit_sets
 from lightning_rotreg.plots import plot_accuracy_by_angle
 
+_ANGLES = [22.5 * step for step in range(-8, 9)]
+
 
 class _Progress(pl.Callback):
     @override
@@ -69,5 +71,6 @@ def run_demo(epochs: int, plot: Path) -> None:
         print(f"{name:24}" + "".join(f"{result[0]['test_accuracy']:9.1%}" for result in results), flush=True)
 
     models = {"plain": plain, "weight rotation": robust, "weight rotation + TTA": OrientationEnsemble(robust)}
-    plot_accuracy_by_angle(models, DataLoader(upright, 128)).savefig(plot, dpi=120)
-    print(f"\nSaved accuracy against angle to {plot}")
+    print("\nMeasuring accuracy against angle", flush=True)
+    plot_accuracy_by_angle(models, DataLoader(upright, 128), angles=_ANGLES).savefig(plot, dpi=120)
+    print(f"Saved the plot to {plot}")
