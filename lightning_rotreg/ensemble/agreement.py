@@ -51,8 +51,8 @@ class AgreementMonitor:
         if kappa is not None and kappa < _LOW_KAPPA:
             warnings.warn(
                 f"The orientations disagree about the class (kappa {kappa:.2f}), as they do for a model that was not "
-                "trained with rotation, so TTA is likely to lower accuracy. Train with WeightRotationCallback, and "
-                "test with the same max_angle and method. If the output is not class scores, pass "
-                "uncertainty='regression'.",
+                "trained with rotation, or not for long enough. TTA may then lower accuracy: compare it with the "
+                "upright model on validation data. Train with WeightRotationCallback, and test with the same "
+                "max_angle and method. If the output is not class scores, pass uncertainty='regression'.",
                 stacklevel=2,
             )
