@@ -1,6 +1,7 @@
 """What TTA returns: reductions, output structures, and which orientations it uses."""
 
 import copy
+import weakref
 from collections import namedtuple
 from dataclasses import dataclass
 
@@ -290,3 +291,10 @@ def test_bad_arguments(options, message):
 def test_softmax_of_a_single_logit_is_refused():
     with pytest.raises(ValueError, match="Use 'sigmoid'"):
         predict(Classifier(nn.Conv2d(2, 1, 3)), MultiOrientationTTA(angles=QUARTERS, reduction="softmax"))
+
+
+def test_parameters_can_be_swapped_afterwards():
+    # torch moves sharded and quantized models by swapping, which any weak reference prevents.
+    model = Classifier()
+    trainer(MultiOrientationTTA(angles=QUARTERS)).predict(model, loader())
+    assert not any(map(weakref.getweakrefcount, model.parameters()))
