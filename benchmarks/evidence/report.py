@@ -117,7 +117,7 @@ def _causes(all_rows: dict[str, Rows]) -> str:
         rows = all_rows[name]
         return paired(rows.own_tta(arm, "val"), rows.own_tta("input=180", "val"), _digits(name))
 
-    names = [name for name in NAMES if all_rows[name].arms[CAUSES[0]]]
+    names = [name for name in NAMES if any(map(all_rows[name].arms.get, CAUSES))]
     lines = [[f"`{arm}`", *(change(name, arm) for name in names)] for arm in ("weights=180", "turns=4", *CAUSES)]
     return table(["Arm", *map(NAMES.get, names)], lines if names else [])
 
