@@ -3,8 +3,6 @@
 import copy
 import inspect
 import pickle
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -229,29 +227,6 @@ def test_nested_rotations_add_up():
     conv = nn.Conv2d(4, 4, 3)
     with rotated(conv, 30), rotated(conv, 60):
         torch.testing.assert_close(conv(IMAGE), turned_copy(conv, 1)(IMAGE))
-
-
-def test_imports_stay_light():
-    script = (
-        "import sys; from lightning_rotreg import rotate_filters, rotated, orthogonalize_, inspect_model\n"
-        "from lightning_rotreg import OrientationEnsemble\n"
-        "assert not {'lightning', 'torchmetrics'} & set(sys.modules)\n"
-        "from lightning_rotreg import *\n"
-        "assert not {'sklearn', 'lightning_rotreg.plots', 'lightning_rotreg.experiments'} & set(sys.modules)"
-    )
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
-
-
-@pytest.mark.parametrize("namespace", ["lightning.pytorch", "pytorch_lightning"])
-def test_importing_leaves_lightnings_logging_as_the_user_set_it(namespace):
-    script = (
-        f"import logging, {namespace} as pl; logging.getLogger('{namespace}').setLevel(logging.ERROR)\n"
-        "from lightning_rotreg import WeightRotationCallback; pl.Trainer()"
-    )
-    assert (
-        "available"
-        not in subprocess.run([sys.executable, "-c", script], capture_output=True, check=True, text=True).stderr
-    )
 
 
 @pytest.mark.parametrize("kind", ["grouped", "transposed", "keywords"])

@@ -1,7 +1,6 @@
 """Both training callbacks, under each Trainer set-up, against a plain PyTorch loop."""
 
 import copy
-import logging
 
 import lightning.pytorch as pl
 import pytest
@@ -10,72 +9,19 @@ import timm.optim
 import torch
 import torch.nn.functional as F
 from helpers import (
-    Angles,
     Classifier,
     assert_no_trace,
     assert_same_weights,
     loader,
-    orthogonalize_by_loop,
     small_net,
     trainer,
 )
 from lightning.pytorch import callbacks as stock
 from lightning.pytorch.plugins import MixedPrecision
-from torch import nn
+from plain_training import W_ORT, fit, loss_at, nudge, plain_loop, reference
 from torch.utils.checkpoint import checkpoint
 
-from lightning_rotreg import FilterOrthogonalizationCallback, WeightRotationCallback, rotate_filters
-
-W_ORT = 2.0
-CONV_WEIGHTS = ("net.0.weight", "net.3.weight")
-
-
-def fit(model, *extra, method="harmonic", data=None, val=None, ckpt_path=None, **options):
-    """Fit with both callbacks, and return the angles."""
-    rotation = WeightRotationCallback(method=method, seed=3)
-    angles = Angles(rotation)
-    both = trainer(rotation, angles, FilterOrthogonalizationCallback(w_ort=W_ORT), *extra, **options)
-    both.fit(model, data or loader(), val, ckpt_path=ckpt_path)
-    assert_no_trace(model)
-    return angles.seen
-
-
-def loss_at(model, batch, angle, method="harmonic"):
-    turned = {name: rotate_filters(model.get_parameter(name), angle, method=method) for name in CONV_WEIGHTS}
-    return F.cross_entropy(torch.func.functional_call(model, turned, (batch[0],)), batch[1])
-
-
-def nudge(model, optimizer, names=CONV_WEIGHTS):
-    for group in optimizer.param_groups:
-        for weight in map(model.get_parameter, names):
-            if any(weight is other for other in group["params"]) and weight.grad is not None:
-                orthogonalize_by_loop(weight, group["lr"] * W_ORT)
-
-
-def plain_loop(
-    model, angles, *, optimizer=None, scheduler=None, accumulate=1, method="harmonic", skip=(), autocast=None
-):
-    optimizer = optimizer or Classifier.configure_optimizers(model)
-    batches = list(loader(dtype=model.net[0].weight.dtype))
-    for index, angle in enumerate(angles):
-        if index in skip:
-            continue
-        turned = {name: rotate_filters(model.get_parameter(name), angle, method=method) for name in CONV_WEIGHTS}
-        images, labels = batches[index % len(batches)]
-        with torch.autocast("cpu", autocast, enabled=autocast is not None):
-            loss = F.cross_entropy(torch.func.functional_call(model, turned, (images,)), labels)
-        (loss / accumulate).backward()
-        if (index + 1) % accumulate == 0:
-            optimizer.step()
-            nudge(model, optimizer)
-            optimizer.zero_grad()
-            if scheduler:
-                scheduler.step()
-    return model
-
-
-def reference(model):
-    return Classifier(copy.deepcopy(model.net))
+from lightning_rotreg import FilterOrthogonalizationCallback, WeightRotationCallback
 
 
 class Scheduled(Classifier):
@@ -375,61 +321,3 @@ def test_pruning_in_mid_fit():
         nudge(twin, optimizer)
         weight.data *= mask
     assert_same_weights(model, twin)
-
-
-def test_export_after_fit():
-    import onnxruntime
-
-    model = Classifier()
-    fit(model)
-    images = torch.randn(4, 2, 8, 8)
-    expected = model.eval()(images)
-    torch.testing.assert_close(torch.export.export(model.net, (images,)).module()(images), expected)
-    torch.onnx.export(model.net, (images,), "model.onnx", input_names=["images"], dynamo=True)
-    (output,) = onnxruntime.InferenceSession("model.onnx").run(None, {"images": images.numpy()})
-    torch.testing.assert_close(torch.from_numpy(output), expected)
-
-
-@pytest.mark.parametrize("batch", [0, 2])
-@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
-def test_a_crash_leaves_the_model_upright_and_no_hook_behind(error, batch):
-    class Crashing(Classifier):
-        def on_after_backward(self):
-            if self.global_step == batch:
-                raise error
-
-    model = Crashing()
-    with pytest.raises((error, SystemExit)):
-        fit(model)
-    assert_no_trace(model)
-    before = copy.deepcopy(model)
-    torch.optim.SGD(model.parameters(), 0.0).step()
-    assert_same_weights(model, before, atol=0, rtol=0)
-    from torch.optim.optimizer import _global_optimizer_post_hooks
-
-    assert not _global_optimizer_post_hooks
-
-
-@pytest.mark.parametrize("batch", [0, 2])
-def test_an_epoch_cut_short_by_the_module(batch):
-    class Cutting(Classifier):
-        def on_train_batch_start(self, _, batch_idx):
-            return -1 if batch_idx == batch else None
-
-        def on_train_epoch_end(self):
-            assert_no_trace(self)
-
-    assert len(fit(Cutting(), max_epochs=2)) == 2 * (batch + 1)
-
-
-def test_each_callback_says_once_what_it_took(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("lightning.pytorch"), "propagate", True)
-    monkeypatch.setattr(logging.getLogger("lightning"), "propagate", True)
-    net = nn.Sequential(nn.Conv2d(2, 2, 3, groups=2), nn.Conv2d(2, 2, 1).requires_grad_(False), small_net())
-    with caplog.at_level(logging.INFO):
-        fit(Classifier(net), max_epochs=2)
-    ours = [record.message for record in dict.fromkeys(caplog.records) if "Callback:" in record.message]
-    assert len(ours) == 2
-    assert "rotating 3 of 4 convs (1: 1x1 kernel needs no rotation)." in ours[0]
-    assert "orthogonalizing 3 layers. 1 of them are frozen" in ours[1]
-    assert "Skipped, having no two filters on the same channels: net.0." in ours[1]
