@@ -16,8 +16,7 @@ _OUTPUT_ERROR = 2**-8 * 1.05
 @cache
 def _cpu_has_bfloat16() -> bool:
     # Without these instructions, bfloat16 products are emulated, and slower than exact ones.
-    probes = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
-    return any(getattr(torch.cpu, probe, bool)() for probe in probes)
+    return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
 
 
 def contenders(layer: Tensor) -> Tensor | None:

@@ -16,13 +16,12 @@ from torch import nn
 
 
 def test_export_after_fit():
-    import onnxruntime
-
     model = Classifier()
     fit(model)
     images = torch.randn(4, 2, 8, 8)
     expected = model.eval()(images)
     torch.testing.assert_close(torch.export.export(model.net, (images,)).module()(images), expected)
+    onnxruntime = pytest.importorskip("onnxruntime")
     torch.onnx.export(model.net, (images,), "model.onnx", input_names=["images"], dynamo=True)
     (output,) = onnxruntime.InferenceSession("model.onnx").run(None, {"images": images.numpy()})
     torch.testing.assert_close(torch.from_numpy(output), expected)

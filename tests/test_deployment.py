@@ -2,7 +2,6 @@ import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
-import onnxruntime
 import pytest
 import torch
 from helpers import QUARTERS, Classifier, assert_no_trace, loader, quarter_mean, small_net, trainer
@@ -64,6 +63,7 @@ def test_export_and_onnx(build, method, reduction):
     with torch.no_grad():
         expected = model(other)
     torch.testing.assert_close(program.module()(other), expected)
+    onnxruntime = pytest.importorskip("onnxruntime")
     torch.onnx.export(program, (IMAGES,), "ensemble.onnx", input_names=["images"], dynamo=True)
     outputs = onnxruntime.InferenceSession("ensemble.onnx").run(None, {"images": other.numpy()})
     torch.testing.assert_close(tuple(map(torch.from_numpy, outputs)), expected, atol=1e-5, rtol=1e-4)

@@ -35,8 +35,6 @@ def test_ddp(monkeypatch):
 
 @pytest.mark.parametrize("mode", ["fsdp", "fully_shard"])
 def test_rotation_on_sharded_weights(mode, monkeypatch):
-    if mode == "fully_shard" and not hasattr(torch.cpu.Stream, "record_event"):
-        pytest.skip("fully_shard needs a GPU in this torch")
     for rank in launch(mode, monkeypatch):
         torch.testing.assert_close(rank["output"], rank["expected_output"])
         torch.testing.assert_close(rank["weight"], rank["expected_weight"])

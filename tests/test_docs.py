@@ -37,6 +37,8 @@ def examples(page, languages="python|bash|yaml"):
 @pytest.mark.filterwarnings("ignore:The orientations disagree")
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_examples_run(page, monkeypatch):
+    if page.name == "deployment.md":
+        pytest.importorskip("onnxruntime")
     monkeypatch.setattr(sys, "argv", ["prog"])
     images = np.random.default_rng(0).integers(256, size=(30, 8, 8), dtype=np.uint8)
     np.savez("scans.npz", train_images=images, train_labels=np.arange(30) % 2)
@@ -78,6 +80,8 @@ def pictures(notebook):
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
 def test_notebook(path, monkeypatch):
+    if "segmentation" in path.name:
+        pytest.importorskip("skimage")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     notebook = nbformat.read(path, as_version=4)
     stored = pictures(notebook)

@@ -92,9 +92,7 @@ def swap_data(m, x):
     return y
 
 
-@torch.jit.script
-def scripted(x: torch.Tensor):
-    return x * x.sigmoid()
+scripted = torch.jit.CompilationUnit("def scripted(x): return x * x.sigmoid()\n").scripted
 
 
 REPLAYED = {

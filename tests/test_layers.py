@@ -126,7 +126,7 @@ def test_one_warning_names_every_layer_that_stays_upright():
             "flat": nn.Conv2d(4, 4, (1, 7)),
             "stretched": nn.Conv2d(4, 4, 3, dilation=(1, 2)),
             "deformable": torchvision.ops.DeformConv2d(4, 4, 3),
-            "scripted": torch.jit.script(nn.Conv2d(4, 4, 3)),
+            "scripted": torch.jit._script.script(nn.Conv2d(4, 4, 3)),  # Public up to torch 2.15.
             "quantized": torch.ao.nn.quantized.Conv2d(4, 4, 3),
             "by_hand": HandWritten(),
         }

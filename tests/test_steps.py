@@ -252,7 +252,9 @@ def test_configure_model_and_pytorch_lightning():
     torch.testing.assert_close(torch.cat(legacy.predict(Legacy(), loader(8))), mean_of(Classifier(net)))
 
 
-def test_monai_unet_under_a_sliding_window():
+def test_monai_unet_under_a_sliding_window(monkeypatch):
+    # MONAI 1.6 applies this decorator, which torch 2.16 lacks, on import. Its UNet does not use it.
+    monkeypatch.setattr(torch.jit, "interface", lambda cls: cls, raising=False)
     from monai.inferers import sliding_window_inference
     from monai.networks.nets import UNet
 

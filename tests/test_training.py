@@ -269,7 +269,6 @@ def test_swa_averages_upright_weights():
     torch.testing.assert_close(model.net[0].weight, torch.stack(starts).mean(0))
 
 
-@pytest.mark.skipif(not hasattr(stock, "WeightAveraging"), reason="needs Lightning 2.6")
 def test_ema_sees_the_orthogonalized_upright_weights():
     model = Classifier(small_net(norm=False))
     start = reference(model)

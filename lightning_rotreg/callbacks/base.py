@@ -1,11 +1,10 @@
 """What the three callbacks share."""
 
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, override
 
 import lightning.pytorch as pl
 import pytorch_lightning
-from typing_extensions import override
 
 from lightning_rotreg.record import read_record, trained_with
 

@@ -1,13 +1,12 @@
 """After each optimizer update, nudge every layer's most redundant filter towards orthogonality."""
 
 import warnings
-from typing import Any
+from typing import Any, override
 
 import lightning.pytorch as pl
 from lightning.pytorch.utilities import rank_zero_info
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from typing_extensions import override
 
 from lightning_rotreg import checks
 from lightning_rotreg.callbacks.base import Callback

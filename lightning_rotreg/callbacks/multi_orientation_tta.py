@@ -3,13 +3,12 @@
 import warnings
 from collections.abc import Callable, Sequence
 from os import PathLike
-from typing import Any
+from typing import Any, Self, override
 
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
-from typing_extensions import Self, override
 
 from lightning_rotreg import checks
 from lightning_rotreg.callbacks.base import Callback

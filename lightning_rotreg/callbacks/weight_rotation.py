@@ -3,13 +3,12 @@
 import random
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, override
 
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch.nn.modules.batchnorm import _BatchNorm
-from typing_extensions import override
 
 from lightning_rotreg import checks
 from lightning_rotreg.callbacks.base import Callback

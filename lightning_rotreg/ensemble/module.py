@@ -3,12 +3,11 @@
 import threading
 from collections.abc import Sequence
 from os import PathLike
-from typing import Any
+from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
-from typing_extensions import Self
 
 from lightning_rotreg.checks import Patterns, Plane
 from lightning_rotreg.ensemble.engine import Ensemble, Options

@@ -1,6 +1,6 @@
 """The command line's LightningModule. It knows nothing of the callbacks."""
 
-from typing import Any
+from typing import Any, override
 
 import lightning.pytorch as pl
 import torch
@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchmetrics import MetricCollection
 from torchmetrics.classification import MulticlassAccuracy, MulticlassConfusionMatrix
-from typing_extensions import override
 
 from lightning_rotreg import checks
 from lightning_rotreg.experiments.models import build_net

@@ -1,11 +1,12 @@
 """The command line's DataModule."""
 
+from typing import override
+
 import lightning.pytorch as pl
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision.transforms.v2.functional import to_dtype
-from typing_extensions import override
 
 from lightning_rotreg import checks
 from lightning_rotreg.experiments.sources import Split, read_source

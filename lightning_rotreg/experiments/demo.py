@@ -3,11 +3,10 @@
 import logging
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import lightning.pytorch as pl
 from torch.utils.data import DataLoader
-from typing_extensions import override
 
 from lightning_rotreg import (
     FilterOrthogonalizationCallback,

@@ -3,11 +3,10 @@
 import csv
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import torch
 from lightning.pytorch.callbacks import BasePredictionWriter
-from typing_extensions import override
 
 from lightning_rotreg.callbacks.multi_orientation_tta import MultiOrientationTTA
 

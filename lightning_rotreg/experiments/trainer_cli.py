@@ -1,7 +1,8 @@
 """fit, validate, test and predict: LightningCLI over the reference classifier."""
 
+from typing import override
+
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from typing_extensions import override
 
 from lightning_rotreg.experiments.classifier import ImageClassifier
 from lightning_rotreg.experiments.data import ImageData
