@@ -16,6 +16,7 @@ NAMES = {
     "pretrained": "Pretrained ResNet-18",
     "segmentation": "White-cell masks",
 }
+FOLLOW_UPS = ("rotated_mnist_5x5", "unseen_angles", "unseen_angles_5x5", "pretrained_long")
 LABELS = dict(
     zip(
         PAPER,
@@ -42,7 +43,7 @@ def _digits(name: str) -> int:
 
 def _arms_table(name: str, rows: Rows) -> str:
     digits, lines = _digits(name), []
-    for arm in PAPER:
+    for arm in PAPER if name in CONTEST else rows.task.arms:
         if rows.arms[arm]:
             scores = [
                 interval(rows.column(arm, f"test_{kind}"), digits) for kind in ("upright", "weight_tta", "image_tta")
@@ -52,9 +53,8 @@ def _arms_table(name: str, rows: Rows) -> str:
                 paired(rows.column(arm, "test_upright"), rows.column("input=180", "test_upright"), digits),
                 paired(rows.own_tta(arm), rows.own_tta("input=180"), digits),
             ]
-            lines.append(
-                [LABELS[arm], len(rows.arms[arm]), *scores, *both, *(["", ""] if arm == "input=180" else gaps)]
-            )
+            label = LABELS.get(arm, f"`{arm}`")
+            lines.append([label, len(rows.arms[arm]), *scores, *both, *(["", ""] if arm == "input=180" else gaps)])
     header = [
         "Rotation in training",
         "Seeds",
@@ -169,19 +169,6 @@ def _uncertainty(all_rows: dict[str, Rows], keys: dict[str, str], arms: list[str
     return table(["Task", *["Rotation in training"] * (len(arms) > 1), *keys], lines)
 
 
-def _wide_net(rows: Rows) -> str:
-    lines = [
-        [
-            LABELS[arm],
-            len(rows.arms[arm]),
-            interval(errors(rows.column(arm, "test_upright")), 2),
-            interval(errors(rows.own_tta(arm)), 2),
-        ]
-        for arm in filter(rows.arms.get, rows.task.arms)
-    ]
-    return table(["Rotation in training", "Seeds", "Error (%), upright", "With its own TTA"], lines)
-
-
 def _budget(all_rows: dict[str, Rows]) -> str:
     lines = []
     for name, rows in all_rows.items():
@@ -218,12 +205,11 @@ def parts(all_rows: dict[str, Rows]) -> dict[str, str]:
         "NLL, TTA": "nll_tta",
     }
     return {
-        **{name: _arms_table(name, all_rows[name]) for name in (*NAMES, "unseen_angles")},
+        **{name: _arms_table(name, all_rows[name]) for name in (*NAMES, *FOLLOW_UPS)},
         "causes": _causes(all_rows),
         "defaults": _contest(all_rows, tuned=False),
         "tuned": _contest(all_rows, tuned=True),
         "trials": _against_default(all_rows),
-        "wide_net": _wide_net(all_rows["rotated_mnist_5x5"]),
         "orthogonalization": _orthogonalization(all_rows),
         "adam": _adam(all_rows),
         "auroc": _uncertainty(all_rows, auroc, ["weights=180"]),

@@ -151,6 +151,16 @@ _SWEEP = [
 
 _mnist = Task(mnist, lenet, _arms(5, W_ORT) | _arms(3, ADAM), 10, 100, 128, weight_decay=0, shift=2, tta=False)
 _cifar = replace(_mnist, data=cifar, net=partial(lenet, size=32), epochs=15, lr=0.02)
+_pretrained = Task(
+    enlarged_ultrasound,
+    pretrained_resnet,
+    _arms(3, PAPER, *CONTEST["pretrained"], TRIALS, CAUSES),
+    15,
+    100,
+    lr=0.02,
+    metric="balanced accuracy",
+)
+_unseen = Task(upright_then_rotated, small_net, _arms(3, PAPER[:3], PAPER[4:]), 20, 100)
 
 TASKS = {
     "breast": Task(
@@ -177,14 +187,12 @@ TASKS = {
     ),
     "lenet1_mnist": _mnist,
     "lenet1_cifar": _cifar,
-    "pretrained": Task(
-        enlarged_ultrasound,
-        pretrained_resnet,
-        _arms(3, PAPER, *CONTEST["pretrained"], TRIALS, CAUSES),
-        15,
-        100,
-        lr=0.02,
-        metric="balanced accuracy",
+    "pretrained": _pretrained,
+    "pretrained_long": replace(
+        _pretrained,
+        arms=_arms(5, ["none", "input=180", "input=30", "weights=180", "weights=30", "turns=4"]),
+        epochs=100,
+        full_epochs=300,
     ),
     "segmentation": Task(
         partial(npz, "wbc_segmentation"),
@@ -206,11 +214,12 @@ TASKS = {
         weight_decay=1e-3,
         shift=1,
     ),
-    "unseen_angles": Task(upright_then_rotated, small_net, _arms(3, PAPER[:3], PAPER[4:]), 20, 100),
+    "unseen_angles": _unseen,
+    "unseen_angles_5x5": replace(_unseen, net=wide_net, arms=_arms(3, ["input=180", "weights=180"])),
     "six_nine": Task(six_nine, small_net, {"none": 3}, 2, 10, batch_size=64),
     "upright_cifar": Task(partial(cifar, used=10_000), small_net, _arms(3, ["none"], _SWEEP), 12, 75, batch_size=64),
     **{
-        f"{name}_{data}": replace(base, net=net, arms=_arms(2, W_ORT), epochs=epochs)
+        f"{name}_{data}": replace(base, net=net, arms=_arms(5, W_ORT), epochs=epochs)
         for data, base, size in [("mnist", _mnist, 28), ("cifar", _cifar, 32)]
         for name, net, epochs in [
             ("resnet25", compact_resnet, 5),
