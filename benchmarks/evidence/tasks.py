@@ -188,12 +188,7 @@ TASKS = {
     "lenet1_mnist": _mnist,
     "lenet1_cifar": _cifar,
     "pretrained": _pretrained,
-    "pretrained_long": replace(
-        _pretrained,
-        arms=_arms(5, ["none", "input=180", "input=30", "weights=180", "weights=30", "turns=4"]),
-        epochs=100,
-        full_epochs=300,
-    ),
+    "pretrained_long": replace(_pretrained, arms=_arms(3, ["input=180", "weights=180"]), epochs=60, full_epochs=300),
     "segmentation": Task(
         partial(npz, "wbc_segmentation"),
         UNet,
