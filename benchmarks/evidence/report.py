@@ -16,7 +16,6 @@ NAMES = {
     "pretrained": "Pretrained ResNet-18",
     "segmentation": "White-cell masks",
 }
-FOLLOW_UPS = ("rotated_mnist_5x5", "unseen_angles", "unseen_angles_5x5", "pretrained_long")
 LABELS = dict(
     zip(
         PAPER,
@@ -43,7 +42,7 @@ def _digits(name: str) -> int:
 
 def _arms_table(name: str, rows: Rows) -> str:
     digits, lines = _digits(name), []
-    for arm in PAPER if name in CONTEST else rows.task.arms:
+    for arm in PAPER:
         if rows.arms[arm]:
             scores = [
                 interval(rows.column(arm, f"test_{kind}"), digits) for kind in ("upright", "weight_tta", "image_tta")
@@ -53,8 +52,9 @@ def _arms_table(name: str, rows: Rows) -> str:
                 paired(rows.column(arm, "test_upright"), rows.column("input=180", "test_upright"), digits),
                 paired(rows.own_tta(arm), rows.own_tta("input=180"), digits),
             ]
-            label = LABELS.get(arm, f"`{arm}`")
-            lines.append([label, len(rows.arms[arm]), *scores, *both, *(["", ""] if arm == "input=180" else gaps)])
+            lines.append(
+                [LABELS[arm], len(rows.arms[arm]), *scores, *both, *(["", ""] if arm == "input=180" else gaps)]
+            )
     header = [
         "Rotation in training",
         "Seeds",
@@ -205,7 +205,7 @@ def parts(all_rows: dict[str, Rows]) -> dict[str, str]:
         "NLL, TTA": "nll_tta",
     }
     return {
-        **{name: _arms_table(name, all_rows[name]) for name in (*NAMES, *FOLLOW_UPS)},
+        **{name: _arms_table(name, all_rows[name]) for name in (*NAMES, "unseen_angles", "pretrained_long")},
         "causes": _causes(all_rows),
         "defaults": _contest(all_rows, tuned=False),
         "tuned": _contest(all_rows, tuned=True),

@@ -78,15 +78,6 @@ def pretrained_resnet(channels: int, classes: int) -> nn.Module:
     return timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=classes)
 
 
-def wide_net(channels: int, classes: int) -> nn.Module:
-    """The small net at three times the width, with dropout, and with 5x5 kernels, which rotate more faithfully."""
-    net = small_net(channels, classes, 48)
-    for block in net:
-        if isinstance(block, nn.Sequential):
-            block[0] = nn.Conv2d(block[0].in_channels, block[0].out_channels, 5, padding=2, bias=False)
-    return net.insert(len(net) - 1, nn.Dropout(0.5))
-
-
 @dataclass(frozen=True)
 class Task:
     data: Callable[[Path], Splits]
@@ -160,7 +151,6 @@ _pretrained = Task(
     lr=0.02,
     metric="balanced accuracy",
 )
-_unseen = Task(upright_then_rotated, small_net, _arms(3, PAPER[:3], PAPER[4:]), 20, 100)
 
 TASKS = {
     "breast": Task(
@@ -198,23 +188,11 @@ TASKS = {
         batch_size=8,
         metric="Dice",
     ),
-    "rotated_mnist_5x5": Task(
-        rotated_mnist,
-        wide_net,
-        _arms(3, ["input=180", "weights=180", "input=180 weights=180"]),
-        90,
-        200,
-        batch_size=128,
-        lr=0.1,
-        weight_decay=1e-3,
-        shift=1,
-    ),
-    "unseen_angles": _unseen,
-    "unseen_angles_5x5": replace(_unseen, net=wide_net, arms=_arms(3, ["input=180", "weights=180"])),
+    "unseen_angles": Task(upright_then_rotated, small_net, _arms(3, PAPER[:3], PAPER[4:]), 20, 100),
     "six_nine": Task(six_nine, small_net, {"none": 3}, 2, 10, batch_size=64),
     "upright_cifar": Task(partial(cifar, used=10_000), small_net, _arms(3, ["none"], _SWEEP), 12, 75, batch_size=64),
     **{
-        f"{name}_{data}": replace(base, net=net, arms=_arms(5, W_ORT), epochs=epochs)
+        f"{name}_{data}": replace(base, net=net, arms=_arms(2, W_ORT), epochs=epochs)
         for data, base, size in [("mnist", _mnist, 28), ("cifar", _cifar, 32)]
         for name, net, epochs in [
             ("resnet25", compact_resnet, 5),
