@@ -82,7 +82,7 @@ def _contest(all_rows: dict[str, Rows], tuned: bool) -> str:
             interval(first, digits),
             interval(second, digits),
             paired(first, second, digits),
-            f"{ratios[-1]:+.0%}",
+            f"{ratios[-1]:+z.0%}",
         ]
         lines.append([NAMES[name], len(seeds), *chosen, *scores])
     header = [
@@ -94,7 +94,7 @@ def _contest(all_rows: dict[str, Rows], tuned: bool) -> str:
         "Difference",
         "Our errors",
     ]
-    return table(header, lines) + (f"\n\nMean change in errors: **{np.mean(ratios):+.0%}**." if ratios else "")
+    return table(header, lines) + (f"\n\nMean change in errors: **{np.mean(ratios):+z.0%}**." if ratios else "")
 
 
 def _against_default(all_rows: dict[str, Rows]) -> str:

@@ -56,7 +56,7 @@ def interval(values: BySeed, digits: int = 1, sign: str = "") -> str:
     if not values:
         return ""
     width = f" ± {half_width(list(values.values())):.{digits}f}" if len(values) > 1 else ""
-    return f"{mean(values):{sign}.{digits}f}{width}"
+    return f"{mean(values):{sign}z.{digits}f}{width}"
 
 
 def paired(first: BySeed, second: BySeed, digits: int = 1) -> str:
